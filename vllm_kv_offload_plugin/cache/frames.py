@@ -1,0 +1,78 @@
+"""The byte budget, handed out in equal frames.
+
+A block of any group takes a whole number of frames, which need not be neighbours. So groups
+with unequal pages share one pool, with no fixed split and nothing lost to fragmentation.
+"""
+
+from array import array
+from collections.abc import Iterable
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Frames: TypeAlias = "array[int]"
+
+
+def no_frames(count: int = 0) -> Frames:
+    return array("i", bytes(4 * count))
+
+
+def _indices(frames: Frames) -> NDArray[np.int32]:
+    return np.frombuffer(frames, dtype=np.int32)
+
+
+class FramePool:
+    """Free frames, and holds that keep a frame from being reused while a copy touches it.
+
+    A held frame may be freed. It then waits, as an orphan, for its last hold to end.
+    """
+
+    def __init__(self, total: int) -> None:
+        self.total = total
+        self._free = array("i", np.arange(total, dtype=np.int32).tobytes())
+        self._holds = np.zeros(total, dtype=np.int32)
+        self._orphaned = np.zeros(total, dtype=bool)
+        self._holders = 0
+
+    @property
+    def free_count(self) -> int:
+        return len(self._free)
+
+    def take(self, count: int) -> Frames:
+        first = len(self._free) - count
+        assert first >= 0
+        frames = self._free[first:]
+        del self._free[first:]
+        return frames
+
+    def free(self, frames: Frames) -> None:
+        if not self._holders:
+            self._free.extend(frames)
+            return
+        indices = _indices(frames)
+        held = self._holds[indices] > 0
+        self._orphaned[indices[held]] = True
+        self._free.frombytes(indices[~held].tobytes())
+
+    def hold(self, frames: Frames) -> None:
+        self._holds[_indices(frames)] += 1
+        self._holders += 1
+
+    def release(self, frames: Frames) -> None:
+        indices = _indices(frames)
+        self._holds[indices] -= 1
+        self._holders -= 1
+        orphans = indices[self._orphaned[indices]]
+        if len(orphans):
+            orphans = orphans[self._holds[orphans] == 0]
+            self._orphaned[orphans] = False
+            self._free.frombytes(orphans.tobytes())
+
+    def free_all_but(self, kept: Iterable[Frames]) -> None:
+        unowned = np.ones(self.total, dtype=bool)
+        for frames in kept:
+            unowned[_indices(frames)] = False
+        self._orphaned = unowned & (self._holds > 0)
+        free = np.flatnonzero(unowned & ~self._orphaned)
+        self._free = array("i", free.astype(np.int32).tobytes())

@@ -1,0 +1,207 @@
+"""The RAM cache that all groups' managers share, and each request's lease on it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from .context import ReqContext
+from .frames import FramePool, Frames
+from .groups import Kind, KVLayout
+from .index import Index
+from .keys import Keys
+from .policies import Policy
+from .tree import HIT, LOOSE, Run, Shape, Shelf
+
+
+class Sighting(NamedTuple):
+    """What the cache makes of a new request, in chunks."""
+
+    fork: int
+    """Where it parts from earlier requests, or 0."""
+    admitted: int
+    """How far it may be stored, given the reuse filter and the size of the pool."""
+
+
+@dataclass(eq=False, slots=True)
+class Lease:
+    """Keeps a request's path from eviction while the request runs or one of its copies does."""
+
+    index: Index
+    tip: Run
+    holders: int = 1
+    sighting: Sighting | None = None
+    resume_points: set[int] = field(default_factory=set)
+    """Chunk boundaries whose windows and states outlast the lease."""
+    passing_windows: dict[int, range] = field(default_factory=dict)
+    """For each group, its newest window or state that is not meant to last."""
+
+    def shelves(self, group: int, blocks: range) -> Iterator[tuple[Shelf, int, int, int]]:
+        """The resident parts of `blocks`, last first: (shelf, its first block, start, stop)."""
+        run: Run | None = self.tip
+        while run is not None:
+            if run.resident:
+                shelf = run.shelves[group]
+                base = run.start * shelf.shape.chunk_blocks
+                start = max(blocks.start - base, 0)
+                stop = min(blocks.stop - base, len(shelf.states))
+                if start < stop:
+                    yield shelf, base, start, stop
+                if base <= blocks.start:
+                    return
+            run = run.parent
+
+
+@dataclass(eq=False, slots=True)
+class Slots:
+    """Where consecutive blocks of one group lie in RAM, for as long as a copy takes."""
+
+    group: int
+    blocks: range
+    frames: Frames
+    lease: Lease
+
+
+class HostCache:
+    def __init__(
+        self,
+        layout: KVLayout,
+        block_frames: Sequence[int],
+        total_frames: int,
+        create_policy: Callable[[int], Policy],
+        *,
+        store_threshold: int = 0,
+        history_chunks: int = 0,
+    ) -> None:
+        self.layout = layout
+        self.shapes = tuple(
+            Shape(layout.chunk_tokens // group.block_tokens, frames)
+            for group, frames in zip(layout.groups, block_frames, strict=True)
+        )
+        self.pool = FramePool(total_frames)
+        self.capacity_chunks = longest_request(layout, block_frames, total_frames)
+        self.now = 0.0
+        """The time in seconds. The owner keeps it current."""
+        self.leases: dict[ReqContext, Lease] = {}
+        self.filling: set[Slots] = set()
+        """Frames being written belong to their copy, and reach the index only when it ends."""
+        self._sighted: set[ReqContext] = set()
+        self._create_policy = create_policy
+        self._store_threshold = store_threshold
+        self._history_chunks = history_chunks
+        self.index = self._new_index()
+
+    @property
+    def capacity_tokens(self) -> int:
+        """Of one long request or, without full attention, of the windows and states alone."""
+        layout = self.layout
+        chunks = self.capacity_chunks
+        if all(group.kind is not Kind.FULL for group in layout.groups):
+            chunks = self.pool.total // sum(s.chunk_blocks * s.block_frames for s in self.shapes)
+        return chunks * layout.chunk_tokens
+
+    def _new_index(self) -> Index:
+        policy = self._create_policy(self.capacity_chunks)
+        return Index(self.layout, self.shapes, self.pool, policy, self._history_chunks)
+
+    def reset(self) -> None:
+        """Forget everything. Copies in flight keep their frames, and publish nothing."""
+        self.index = self._new_index()
+        self.pool.free_all_but(slots.frames for slots in self.filling)
+        self._sighted.clear()
+
+    def is_current(self, lease: Lease) -> bool:
+        return lease.index is self.index
+
+    def lease(self, keys: Keys, stop: int, context: ReqContext) -> Lease:
+        """The request's lease, made or extended to cover its first `stop` chunks."""
+        lease = self.leases.get(context)
+        if lease is None:
+            lease = self.leases[context] = Lease(self.index, self.index.root)
+        tip = lease.tip
+        if tip.end >= stop or not self.is_current(lease):
+            return lease
+        if lease.sighting and tip.users == tip.sightings == 1 and not tip.children:
+            self.index.lengthen(tip, keys, stop)
+        else:
+            lease.tip = self.index.enter(tip, keys, stop)
+            if lease.sighting and not lease.tip.sightings:
+                lease.tip.sightings = 1
+        return lease
+
+    def sight(self, keys: Keys, context: ReqContext) -> Sighting:
+        """Lease all of `keys`, and count the request once, however often it is resumed."""
+        lease = self.lease(keys, len(keys), context)
+        if lease.sighting is None:
+            lease.sighting = self._count(lease, context) if self.is_current(lease) else _NOTHING
+        return lease.sighting
+
+    def _count(self, lease: Lease, context: ReqContext) -> Sighting:
+        path = lease.tip.path()
+        fork = 0
+        if context not in self._sighted:
+            self._sighted.add(context)
+            self.index.policy.observe(path, context, self.now)
+            for run in path:
+                if run.sightings:
+                    fork = run.end if len(run.children) > 1 else 0
+                run.sightings += 1
+        admitted = self.capacity_chunks
+        if self._store_threshold > 1:
+            reused = [run.end for run in path if run.sightings >= self._store_threshold]
+            admitted = min(admitted, max(reused, default=0))
+        return Sighting(fork, admitted)
+
+    def pause(self, context: ReqContext) -> None:
+        """End a request's own hold on its lease."""
+        if lease := self.leases.pop(context, None):
+            self.release(lease)
+
+    def finish(self, context: ReqContext) -> None:
+        self.pause(context)
+        self._sighted.discard(context)
+
+    def release(self, lease: Lease) -> None:
+        lease.holders -= 1
+        if lease.holders or not self.is_current(lease):
+            return
+        if lease.passing_windows:
+            lease.resume_points.add(self.index.resumable_end(lease.tip))
+        for point in lease.resume_points:
+            self._keep(lease, point)
+        self.index.leave(lease.tip)
+
+    def _keep(self, lease: Lease, point: int) -> None:
+        for group in self.layout.groups:
+            if group.kind is not Kind.FULL:
+                blocks = group.needed_blocks(point * self.layout.chunk_tokens)
+                for shelf, _, start, stop in lease.shelves(group.index, blocks):
+                    for span in shelf.spans(LOOSE, start, stop):
+                        shelf.mark(HIT, *span)
+
+
+_NOTHING = Sighting(fork=0, admitted=0)
+
+
+def frames_to_resume(layout: KVLayout, block_frames: Sequence[int], chunks: int) -> int:
+    """Frames that suffice to resume any request of up to `chunks` chunks."""
+    tokens = chunks * layout.chunk_tokens
+    total = 0
+    for group, frames in zip(layout.groups, block_frames, strict=True):
+        if group.kind is Kind.CHUNKED_LOCAL:
+            blocks = -(-min(tokens, group.span_tokens) // group.block_tokens)
+        else:
+            blocks = len(group.needed_blocks(tokens))
+        total += blocks * frames
+    return total
+
+
+def longest_request(layout: KVLayout, block_frames: Sequence[int], total_frames: int) -> int:
+    """The most chunks of one request that the pool can make resumable."""
+    low, high = 0, 1 << 32  # Without full attention, any length fits.
+    while low < high:
+        middle = (low + high + 1) // 2
+        if frames_to_resume(layout, block_frames, middle) <= total_frames:
+            low = middle
+        else:
+            high = middle - 1
+    return low

@@ -1,0 +1,181 @@
+"""Keeps the prefix tree within its bounds: residency, eviction and history."""
+
+from .frames import FramePool
+from .groups import Kind, KVLayout
+from .keys import Keys
+from .lookup import longest_expected
+from .policies import Policy
+from .ranking import Ranking
+from .tree import HIT, LOOSE, Run, Shape, Shelf
+
+_LOOSE_AS_HIT = bytes.maketrans(bytes([LOOSE]), bytes([HIT]))
+
+
+class Index:
+    """The tree and its policy. A reset replaces the whole index."""
+
+    def __init__(
+        self,
+        layout: KVLayout,
+        shapes: tuple[Shape, ...],
+        pool: FramePool,
+        policy: Policy,
+        history_chunks: int,
+    ) -> None:
+        self.root = Run(None, 0, bytearray(), 0)
+        self.policy = policy
+        self.known_chunks = 0
+        self.resident_chunks = 0
+        self.evicted_chunks = 0
+        self._layout = layout
+        self._shapes = shapes
+        self._pool = pool
+        self._history_chunks = max(history_chunks, policy.history_chunks)
+        self._forgettable = Ranking()
+        self._uses = 0
+        self._sparse_groups = [g.index for g in layout.groups if g.kind is not Kind.FULL]
+        self._chunk_frames = sum(shape.chunk_blocks * shape.block_frames for shape in shapes)
+
+    def answers(self, run: Run, group: int) -> bytes:
+        """An `Answer` for each of the group's resident blocks from the root to `run`."""
+        states = b"".join([r.shelves[group].states for r in run.path() if r.resident])
+        return states.translate(_LOOSE_AS_HIT)
+
+    def resumable_end(self, run: Run) -> int:
+        """The last chunk boundary on the way to `run` that a request could resume from."""
+        layout = self._layout
+        answers = [self.answers(run, group.index) for group in layout.groups]
+        tokens = longest_expected(layout, answers, 0, run.end * layout.chunk_tokens)
+        return tokens // layout.chunk_tokens
+
+    def enter(self, tip: Run, keys: Keys, stop: int) -> Run:
+        """Extend a used path from `tip` to chunk `stop` of `keys`, and return its new tip."""
+        run, known = tip.follow(keys, stop)
+        if known < run.end:
+            lower, run = run, run.split(known)
+            self._rank(lower)
+        if known < stop:
+            run = run.add_child(keys, stop)
+            self.known_chunks += stop - known
+        entered: Run | None = run
+        while entered is not None and entered is not tip:
+            entered.users += 1
+            if entered.users == 1:
+                self._rank(entered)
+            entered = entered.parent
+        return run
+
+    def lengthen(self, run: Run, keys: Keys, stop: int) -> None:
+        """Add chunks to a run that has no children."""
+        run.keys += keys.between(run.end, stop)
+        self.known_chunks += stop - run.end
+        run.length = stop - run.start
+
+    def leave(self, tip: Run) -> None:
+        """End one use of a path, and drop what no request could resume from."""
+        self._uses += 1
+        path = tip.path()
+        for run in path:
+            run.users -= 1
+            run.last_used = self._uses
+            if not run.users and run.resident:
+                for group in self._sparse_groups:
+                    shelf = run.shelves[group]
+                    if LOOSE in shelf.states:
+                        self._pool.free(shelf.remove(LOOSE, 0, len(shelf.states)))
+        self._rank(tip)
+        if resident := next((run for run in reversed(path) if run.resident), None):
+            self._trim(resident)
+        self._forget()
+
+    def make_resident(self, tip: Run, stop: int) -> None:
+        """Give shelves to the chunks below `stop` on a used path."""
+        run = tip
+        while run.parent is not None and run.resident < run.length:
+            gained = min(stop - run.start, run.length) - run.resident
+            if gained > 0:
+                if not run.resident:
+                    run.shelves = [Shelf(shape) for shape in self._shapes]
+                    run.parent.resident_children += 1
+                for shelf in run.shelves:
+                    shelf.grow(gained)
+                self._resize(run, gained)
+            run = run.parent
+
+    def make_room(self, frames: int, newcomer: Run, now: float) -> None:
+        """Evict until `frames` are free, or the policy offers no more."""
+        pool = self._pool
+        while (lacking := frames - pool.free_count) > 0:
+            victim = self.policy.victim(newcomer, now)
+            if victim is None:
+                break
+            before = self.resident_chunks
+            chunks = -(-lacking // self._chunk_frames)
+            self._shrink(victim, max(victim.resident - chunks, 0))
+            if self._sparse_groups:
+                self._trim(victim if victim.resident else victim.parent)
+            self.evicted_chunks += before - self.resident_chunks
+        self._forget()
+
+    def _trim(self, run: Run | None) -> None:
+        """Cut an unused branch back to its last resume point, and rank what is left."""
+        end = None
+        while run is not None and _is_candidate(run):
+            if end is None:
+                end = self.resumable_end(run)
+            if end < run.start + run.resident:
+                self._shrink(run, max(end - run.start, 0))
+            if run.resident:
+                self._rank(run)
+                break
+            run = run.parent
+
+    def _shrink(self, run: Run, resident: int) -> None:
+        assert run.parent is not None
+        for shelf in run.shelves:
+            tail = shelf.cut(resident)
+            self._pool.free(tail.remove(HIT, 0, len(tail.states)))
+        was_whole = run.resident == run.length
+        self._resize(run, resident - run.resident)
+        if not resident:
+            run.shelves = []
+            run.parent.resident_children -= 1
+            self._rank(run.parent)
+        if was_whole or not resident:
+            self._rank(run)
+
+    def _resize(self, run: Run, chunks: int) -> None:
+        run.resident += chunks
+        self.resident_chunks += chunks
+        self.policy.resized(run, chunks)
+
+    def _rank(self, run: Run) -> None:
+        """Bring up to date whether `run` may be evicted, and whether it may be forgotten."""
+        if _is_candidate(run):
+            self.policy.add_candidate(run)
+        else:
+            self.policy.remove_candidate(run)
+        if run.users or run.children or run.resident == run.length:
+            self._forgettable.discard(run)
+        else:
+            self._forgettable.add(run, run.last_used)
+
+    def _forget(self) -> None:
+        while (excess := self.known_chunks - self.resident_chunks - self._history_chunks) > 0:
+            run = self._forgettable.lowest()
+            if run is None:
+                return
+            assert run.parent is not None
+            length = max(run.length - excess, run.resident)
+            self.known_chunks -= run.length - length
+            if not length:
+                del run.parent.children[run.first_key]
+                self._rank(run.parent)
+            del run.keys[length * len(run.keys) // run.length :]
+            run.length = length
+            if length == run.resident:
+                self._forgettable.discard(run)
+
+
+def _is_candidate(run: Run) -> bool:
+    return run.resident > 0 and not run.resident_children and not run.users

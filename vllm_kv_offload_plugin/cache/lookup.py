@@ -1,0 +1,57 @@
+"""The longest prefix that every group can serve."""
+
+from collections.abc import Sequence
+from enum import IntEnum
+
+from .groups import Kind, KVGroup, KVLayout
+
+
+class Answer(IntEnum):
+    """What a manager says of one block. Answers travel as bytes, one for each block."""
+
+    MISS = 0
+    PENDING = 1
+    HIT = 2
+
+
+_PENDING_AS_MISS = bytes.maketrans(bytes([Answer.PENDING]), bytes([Answer.MISS]))
+
+
+def longest_ready(layout: KVLayout, answers: Sequence[bytes], start: int, limit: int) -> int:
+    """Like `longest_expected`, counting only blocks that can be loaded now."""
+    ready = [group_answers.translate(_PENDING_AS_MISS) for group_answers in answers]
+    return longest_expected(layout, ready, start, limit)
+
+
+def longest_expected(layout: KVLayout, answers: Sequence[bytes], start: int, limit: int) -> int:
+    """The last chunk boundary up to `limit` that all groups can serve once their stores land.
+
+    `start` is what the device holds already, and the result when RAM adds nothing to it. Both
+    are in tokens. A window or state may serve one end and not a shorter one, so the groups'
+    own maxima say nothing: each lowers the end in turn, until all accept the same one.
+    """
+    step = layout.chunk_tokens
+    end = limit - limit % step
+    agreed = False
+    while end > start and not agreed:
+        proposed = end
+        for group, group_answers in zip(layout.groups, answers, strict=True):
+            end = _longest_for_group(group, group_answers, start, end, step)
+        agreed = end == proposed
+    return max(end, start)
+
+
+def _longest_for_group(group: KVGroup, answers: bytes, start: int, end: int, step: int) -> int:
+    size = group.block_tokens
+    end = min(end, len(answers) * size // step * step)
+    while end > start:
+        needed = group.needed_blocks(end)
+        gap = answers.find(Answer.MISS, max(needed.start, start // size), needed.stop)
+        if gap < 0:
+            break
+        if group.kind is not Kind.CHUNKED_LOCAL:
+            # These kinds always need the block just below an end: skip all misses at once.
+            gap = 1 + max(answers.rfind(Answer.HIT, 0, gap), answers.rfind(Answer.PENDING, 0, gap))
+        end = gap * size
+        end -= end % step
+    return end

@@ -1,0 +1,185 @@
+"""The prefix tree of chunk keys, whose nodes are runs of chunks.
+
+Keys are chained, so a request's chunks share their fate, and one node can stand for thousands
+of them. Work on a run is a few slices, whatever its length.
+
+The tree knows more chunks than RAM holds. The resident ones form a subtree from the root; the
+rest are history, which the reuse filter and the policies read.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from .frames import Frames, no_frames
+from .keys import Keys
+from .lookup import Answer
+
+# A block's life: MISS -> PENDING -> HIT or LOOSE -> MISS, and LOOSE -> HIT.
+# A loose block can be loaded, but belongs to no lasting resume point yet.
+MISS, PENDING, HIT = int(Answer.MISS), int(Answer.PENDING), int(Answer.HIT)
+LOOSE = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Shape:
+    """How one group's blocks map to chunks and frames."""
+
+    chunk_blocks: int
+    block_frames: int
+
+
+class Shelf:
+    """One group's blocks in the resident chunks of one run."""
+
+    __slots__ = ("frames", "shape", "states")
+
+    def __init__(self, shape: Shape) -> None:
+        self.shape = shape
+        self.states = bytearray()
+        self.frames = no_frames()
+
+    def grow(self, chunks: int) -> None:
+        blocks = chunks * self.shape.chunk_blocks
+        self.states += bytes(blocks)
+        self.frames.frombytes(bytes(blocks * self.shape.block_frames * self.frames.itemsize))
+
+    def cut(self, chunk: int) -> Shelf:
+        """Remove the chunks from `chunk` on, and return them."""
+        block = chunk * self.shape.chunk_blocks
+        frame = block * self.shape.block_frames
+        tail = Shelf(self.shape)
+        tail.states, tail.frames = self.states[block:], self.frames[frame:]
+        del self.states[block:], self.frames[frame:]
+        return tail
+
+    def frames_of(self, start: int, stop: int) -> Frames:
+        return self.frames[start * self.shape.block_frames : stop * self.shape.block_frames]
+
+    def spans(self, state: int, start: int, stop: int) -> Iterator[tuple[int, int]]:
+        """The stretches of blocks in one state. The caller may rewrite each as it comes."""
+        states = self.states
+        while (start := states.find(state, start, stop)) >= 0:
+            end = stop - len(states[start:stop].lstrip(bytes([state])))
+            yield start, end
+            start = end
+
+    def mark(self, state: int, start: int, stop: int) -> None:
+        self.states[start:stop] = bytes([state]) * (stop - start)
+
+    def remove(self, state: int, start: int, stop: int) -> Frames:
+        """Turn the blocks in `state` into misses, and return their frames."""
+        frames = no_frames()
+        for first, end in self.spans(state, start, stop):
+            frames += self.frames_of(first, end)
+            self.mark(MISS, first, end)
+        return frames
+
+
+class Run:
+    """Consecutive chunks that the same requests have used."""
+
+    __slots__ = (
+        "children",
+        "keys",
+        "last_used",
+        "length",
+        "note",
+        "parent",
+        "resident",
+        "resident_children",
+        "shelves",
+        "sightings",
+        "start",
+        "users",
+    )
+
+    def __init__(self, parent: Run | None, start: int, keys: bytearray, length: int) -> None:
+        self.parent = parent
+        self.children: dict[bytes, Run] = {}
+        self.start = start
+        self.keys = keys
+        self.length = length
+        self.resident = 0
+        """How many of its first chunks have shelves. All of them, if a child has any."""
+        self.resident_children = 0
+        self.shelves: list[Shelf] = []
+        self.users = 0
+        """Leases whose path includes this run. While there are any, it is not evicted."""
+        self.sightings = 0
+        """Requests that contained it."""
+        self.last_used = 0
+        """Grows with each use of any run."""
+        self.note: Any = None
+        """The policy's own. Both halves of a split run get the same one."""
+
+    @property
+    def end(self) -> int:
+        return self.start + self.length
+
+    @property
+    def first_key(self) -> bytes:
+        return bytes(self.keys[: len(self.keys) // self.length])
+
+    def path(self) -> list[Run]:
+        """The runs from the root to this one, without the root."""
+        runs = []
+        run = self
+        while run.parent is not None:
+            runs.append(run)
+            run = run.parent
+        runs.reverse()
+        return runs
+
+    def follow(self, keys: Keys, stop: int) -> tuple[Run, int]:
+        """Follow `keys` down from this run's end, up to chunk `stop`.
+
+        Returns the last run that they enter, and the number of chunks known.
+        """
+        run, known = self, self.end
+        while known == run.end < stop and (child := run.children.get(keys[known])):
+            run, known = child, min(known + child._chunks_shared_with(keys), stop)
+        return run, known
+
+    def _chunks_shared_with(self, keys: Keys) -> int:
+        width = keys.width
+        offset = self.start * width
+        low, high = 1, min(self.length, keys.count - self.start)
+        middle = high
+        while low < high:  # Chained keys: where one matches, all before it do.
+            key = self.keys[(middle - 1) * width : middle * width]
+            if keys.packed.startswith(key, offset + (middle - 1) * width):
+                low = middle
+            else:
+                high = middle - 1
+            middle = (low + high + 1) // 2
+        return low
+
+    def add_child(self, keys: Keys, stop: int) -> Run:
+        child = Run(self, self.end, keys.between(self.end, stop), stop - self.end)
+        self.children[child.first_key] = child
+        return child
+
+    def split(self, chunk: int) -> Run:
+        """Move the chunks before `chunk` into a new parent, and return that.
+
+        This run keeps its end, so references to it still mean the same path.
+        """
+        assert self.parent is not None and self.start < chunk < self.end
+        length = chunk - self.start
+        cut = length * len(self.keys) // self.length
+        upper = Run(self.parent, self.start, self.keys[:cut], length)
+        upper.users, upper.sightings = self.users, self.sightings
+        upper.last_used, upper.note = self.last_used, self.note
+        upper.resident, upper.shelves = min(self.resident, length), self.shelves
+        self.resident -= upper.resident
+        self.shelves = [shelf.cut(length) for shelf in upper.shelves] if self.resident else []
+        upper.resident_children = int(self.resident > 0)
+        del self.keys[:cut]
+        self.start, self.length = chunk, self.length - length
+        self.parent.children[upper.first_key] = upper
+        upper.children[self.first_key] = self
+        self.parent = upper
+        return upper

@@ -1,0 +1,73 @@
+"""Every setting of `kv_connector_extra_config`, parsed once."""
+
+import difflib
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from .sizes import parse_size
+
+
+class ConfigError(ValueError):
+    """A setting that stops the start. The message names the cause and the fix."""
+
+
+def _not_a_bool(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("expected a number, not true or false")
+    return value
+
+
+Size = Annotated[int, BeforeValidator(parse_size)]
+Count = Annotated[int, BeforeValidator(_not_a_bool)]
+Seconds = Annotated[float, BeforeValidator(_not_a_bool), Field(allow_inf_nan=False)]
+
+
+class StrictSettings(BaseModel):
+    """Frozen settings that refuse unknown keys, and suggest the nearest known one."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any], where: str = "kv_connector_extra_config") -> Self:
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            problems = " ".join(cls._explain(problem) for problem in error.errors())
+            raise ConfigError(f"Bad {where}: {problems}") from None
+
+    @classmethod
+    def _explain(cls, problem: Mapping[str, Any]) -> str:
+        name = ".".join(map(str, problem["loc"]))
+        if problem["type"] == "extra_forbidden":
+            if nearest := difflib.get_close_matches(name, cls.model_fields, n=1):
+                return f"{name!r} is not a setting. Did you mean {nearest[0]!r}?"
+            return f"{name!r} is not a setting. The settings are: {', '.join(cls.model_fields)}."
+        if problem["type"] == "missing" and (field := cls.model_fields.get(name)):
+            return f"{name} is required: {field.description}."
+        message = problem["msg"].removeprefix("Value error, ")
+        return f"{name}: {message}." if name else f"{message}."
+
+
+class Settings(StrictSettings):
+    """See docs/configuration.md."""
+
+    cpu_bytes_to_use: Size = Field(description='the host RAM to use, such as "64GiB"')
+    blocks_per_chunk: Count | None = Field(None, ge=1)
+    block_size: Count | None = Field(None, ge=1)
+    eviction_policy: Literal["lru", "arc"] = "lru"
+    store_threshold: Count = Field(0, ge=0)
+    max_tracker_size: Count = Field(64_000, ge=1)
+    offload_prompt_only: bool = False
+    lookup_timeout_s: Seconds = Field(2.0, ge=0)
+    transfer_timeout_s: Seconds = Field(30.0, gt=0)
+    spec_name: str = "CPUOffloadingSpec"
+    spec_module_path: str | None = Field(None, min_length=1)
+    spec_options: dict[str, Any] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _one_chunk_size(self) -> Self:
+        if self.blocks_per_chunk is not None and self.block_size is not None:
+            raise ValueError("blocks_per_chunk and block_size both set the chunk size. Keep one")
+        return self

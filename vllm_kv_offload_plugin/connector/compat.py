@@ -1,0 +1,95 @@
+"""All that differs between the supported versions of vLLM, and all use of its private parts."""
+
+from importlib.metadata import version
+from typing import Any, NamedTuple
+
+from ..config import ConfigError
+
+SUPPORTED = ("0.34", "0.35")
+
+
+def _installed_release() -> str:
+    installed = version("vllm")
+    release = ".".join(installed.split(".")[:2])
+    if release not in SUPPORTED:
+        raise ConfigError(
+            f"vllm-kv-offload-plugin supports vLLM {' and '.join(SUPPORTED)}, but {installed} is "
+            f"installed. Install 'vllm=={SUPPORTED[-1]}.*', or a plugin release that supports it."
+        )
+    return release
+
+
+# Checked on import, before a name that another version lacks can raise something obscure.
+RELEASE = _installed_release()
+
+
+class GroupFacts(NamedTuple):
+    manager_class: type
+    block_size: int
+    dcp_sharded: bool
+    window_reach: int
+    attention_chunk_size: int
+
+
+def group_facts(group: Any) -> GroupFacts:
+    if RELEASE == "0.35":
+        chunk_size = getattr(group.manager_config.params, "attention_chunk_size", 0)
+        return GroupFacts(
+            group.manager_cls,
+            group.block_size,
+            group.dcp_sharded,
+            group.sliding_window_reach,
+            chunk_size,
+        )
+    from vllm.v1.kv_cache_spec_registry import KVCacheSpecRegistry
+
+    spec = group.kv_cache_spec
+    layer_spec = next(iter(getattr(spec, "kv_cache_specs", {}).values()), spec)
+    return GroupFacts(
+        KVCacheSpecRegistry.get_manager_class(layer_spec, group.role) or type(layer_spec),
+        spec.block_size,
+        spec.dcp_sharded,
+        getattr(layer_spec, "num_retained_tokens", 0),
+        getattr(layer_spec, "attention_chunk_size", 0),
+    )
+
+
+def holds_decode_state(manager: Any, request: Any, processed: int, tokens: int) -> bool:
+    """Whether a Mamba table's block that ends at `tokens`, past the prompt, has that state."""
+    if RELEASE == "0.34":
+        # It keeps no earlier state, and with drafts the running one may be in another block.
+        return processed == tokens and not manager.num_speculative_blocks
+    index = manager._decode_resume_block_idx(
+        request.request_id, processed, request.num_prompt_tokens
+    )
+    return bool(manager.keep_decode_resume_state and index == tokens // manager.block_size - 1)
+
+
+def outer_failure_policy(connector: Any) -> str | None:
+    """In a worker: the load failure policy of a `MultiConnector` that holds `connector`."""
+    from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
+
+    if not has_kv_transfer_group() or get_kv_transfer_group() is connector:
+        return None
+    return str(get_kv_transfer_group()._kv_transfer_config.kv_load_failure_policy)
+
+
+def registered_metric(name: str) -> Any:
+    """The collector of that name, if another connector in this process has made one."""
+    from prometheus_client import REGISTRY
+
+    return REGISTRY._names_to_collectors.get(name)
+
+
+def fail_waiting_request(request: Any, reason: str) -> None:
+    """End a waiting request with an error.
+
+    vLLM gives connectors no call for this. The one error that it takes from its waiting queue is
+    that of a grammar, so the reason is delivered as such.
+    """
+    from vllm.v1.request import RequestStatus
+    from vllm.v1.structured_output.request import StructuredOutputRequest
+
+    request.structured_output_request = StructuredOutputRequest(params=None)
+    request.structured_output_request.grammar = RuntimeError(reason)
+    request.status = RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR

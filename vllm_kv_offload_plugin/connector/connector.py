@@ -1,0 +1,212 @@
+"""The class that vLLM loads. It passes each hook to the scheduler half or the worker half."""
+
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from . import compat  # First, since it checks vLLM's version.
+
+# isort: split
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorRole,
+    KVConnectorTransferResults,
+    SupportsHMA,
+)
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
+
+from ..config import Settings
+from ..logs import logger
+from ..spec import find_spec
+from ..transfer.proof import open_proven_handler
+from . import metrics, ranks
+from .messages import NO_ORDERS, Handshake, Orders, Reports
+from .model import describe_model
+from .scheduler import SchedulerHalf
+from .worker import WorkerHalf
+
+
+class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):
+    """Keeps KV that leaves the device in host RAM, and loads it back.
+
+    Both halves are None in an engine that has nothing to offload.
+    """
+
+    _cache_hit_source = CacheHitSource.HOST
+    _clock = staticmethod(time.monotonic)
+
+    def __init__(self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        transfer_config = vllm_config.kv_transfer_config
+        settings = Settings.parse(transfer_config.kv_connector_extra_config)
+        self._model = describe_model(vllm_config, kv_cache_config, settings)
+        self._spec = find_spec(settings)(settings, self._model.layout)
+        self._scheduler: SchedulerHalf | None = None
+        self._worker: WorkerHalf | None = None
+        self._handshake: Handshake | None = None
+        if role is not KVConnectorRole.SCHEDULER:
+            return
+        if self._model.idle_reason:
+            logger.warning("KV offloading is off: %s.", self._model.idle_reason)
+        elif transfer_config.kv_load_failure_policy != "recompute":
+            transfer_config.kv_load_failure_policy = "recompute"
+            logger.info("Set kv_load_failure_policy to recompute: a failed load is only a miss.")
+
+    @classmethod
+    def requires_piecewise_for_cudagraph(cls, extra_config: dict[str, Any]) -> bool:
+        # vLLM asks while it reads its config, so a typo is found before the model has loaded.
+        find_spec(Settings.parse(extra_config))
+        return False
+
+    @classmethod
+    def only_restores_canonical_kv(cls, kv_transfer_config: Any) -> bool:
+        return True
+
+    @property
+    def requires_kv_delivery(self) -> bool:
+        return False
+
+    @property
+    def supports_transfer_polling(self) -> bool:
+        return True
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> metrics.Stats:
+        return metrics.Stats(data or {})
+
+    @classmethod
+    def build_prom_metrics(
+        cls, vllm_config: Any, metric_types: Any, labelnames: Any, per_engine_labelvalues: Any
+    ) -> metrics.PromMetrics:
+        return metrics.PromMetrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
+
+    def shutdown(self) -> None:
+        for half in (self._scheduler, self._worker):
+            if half is not None:
+                half.shutdown()
+        self._scheduler = self._worker = None
+
+    # In the scheduler.
+
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: Mapping[Any, Handshake]) -> None:
+        if self._scheduler is None and metadata:  # It comes again after each wake-up.
+            self._scheduler = SchedulerHalf(
+                self._spec, self._model, self._kv_cache_manager, [*metadata.values()], self._clock
+            )
+
+    def on_new_request(self, request: Any) -> None:
+        if self._scheduler:
+            self._scheduler.add_request(request)
+
+    def may_load_async(self, request: Any) -> bool:
+        return self._scheduler is not None and self._scheduler.may_load(request)
+
+    def get_num_new_matched_tokens(
+        self, request: Any, num_computed_tokens: int
+    ) -> tuple[int | None, bool]:
+        tokens = self._scheduler.lookup(request, num_computed_tokens) if self._scheduler else 0
+        return tokens, bool(tokens)
+
+    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        if self._scheduler:
+            self._scheduler.allocated(request, blocks.blocks, num_external_tokens)
+
+    def build_connector_meta(self, scheduler_output: Any) -> Orders:
+        return self._scheduler.plan_step(scheduler_output) if self._scheduler else NO_ORDERS
+
+    def update_connector_output(self, connector_output: Any) -> None:
+        if self._scheduler and (reports := connector_output.kv_connector_worker_meta):
+            self._scheduler.record(reports)
+
+    def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, None]:
+        if self._scheduler:
+            self._scheduler.finish_request(request, has_blocks=any(block_ids))
+        return False, None
+
+    def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, None]:
+        return self.request_finished_all_groups(request, (block_ids,))
+
+    def take_events(self) -> Iterable[Any]:
+        if self._scheduler:
+            self._scheduler.end_step()  # The last hook of a step, after vLLM's own frees.
+        return ()
+
+    def get_kv_connector_stats(self) -> metrics.Stats | None:
+        return self._scheduler.take_stats() if self._scheduler else None
+
+    def has_pending_block_frees(self) -> bool:
+        # vLLM asks only when it is about to preempt.
+        return self._scheduler is not None and self._scheduler.give_way()
+
+    def has_pending_push_work(self) -> bool:
+        return self._scheduler is not None and self._scheduler.is_busy
+
+    def reset_cache(self) -> bool:
+        if self._scheduler:
+            self._scheduler.reset()
+        return True
+
+    # In each worker.
+
+    def register_kv_caches(self, kv_caches: Mapping[str, Any]) -> None:
+        if self._model.idle_reason:
+            return
+        settings, config = self._spec.settings, self._kv_cache_config
+        parallel = self._vllm_config.parallel_config
+        pages = self._model.pages(kv_caches, config.num_blocks)
+        peers = ranks.find_peers()
+        if peers.rank == 0 and compat.outer_failure_policy(self) == "fail":
+            logger.warning(
+                "Inside MultiConnector, a failed KV load fails its request. Add "
+                '"kv_load_failure_policy": "recompute" to the outer --kv-transfer-config.'
+            )
+        # vLLM tells a dense model's replicas that they are alone, but leaves them their rank.
+        replicas = max(
+            parallel.data_parallel_size_local, (parallel.data_parallel_rank_local or 0) + 1
+        )
+        share = ranks.claim_share(
+            peers,
+            self._model.layout,
+            pages.block_bytes,
+            settings.cpu_bytes_to_use,
+            config.kv_tp_replicas,
+            replicas,
+        )
+        handler = share.pool and open_proven_handler(self._spec.create_handler, pages, share.pool)
+        self._worker = WorkerHalf(pages, share, handler, settings.transfer_timeout_s, self._clock)
+        self._handshake = Handshake(
+            share.plan, type(handler).__name__ if handler else None, parallel.world_size
+        )
+
+    def get_handshake_metadata(self) -> Handshake | None:
+        return self._handshake
+
+    def handle_preemptions(self, kv_connector_metadata: Orders) -> None:
+        # The first hook after vLLM's zeroing, so loads can overlap this step's forward pass.
+        if self._worker:
+            self._worker.start_loads(kv_connector_metadata)
+
+    def wait_for_save(self) -> None:
+        if self._worker:
+            self._worker.start_stores(self._get_connector_metadata())
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
+        return self._worker.take_results() if self._worker else KVConnectorTransferResults()
+
+    def build_connector_worker_meta(self) -> Reports | None:
+        return self._worker.take_reports() if self._worker else None
+
+    def unregister_kv_caches(self) -> None:
+        if self._worker:
+            self._worker.drain()  # Sleep is about to unmap what a store may still be reading.
+
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        """Loads have started in `handle_preemptions`."""
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        """A request runs only after its whole load."""
+
+    def save_kv_layer(
+        self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any
+    ) -> None:
+        """Blocks are stored whole, in `wait_for_save`."""

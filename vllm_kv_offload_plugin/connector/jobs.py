@@ -1,0 +1,76 @@
+"""Jobs in flight. Each has an id of its own, and ends when every worker has reported on it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import count
+
+from .messages import Outcome, Report
+
+
+class Job(ABC):
+    @abstractmethod
+    def finish(self, success: bool) -> None:
+        """Every worker has reported. Called once."""
+
+    @abstractmethod
+    def quarantine(self) -> None:
+        """A worker's part is stuck: keep what it may touch from reuse. Precedes `finish`."""
+
+    @abstractmethod
+    def end_quarantine(self) -> None:
+        """The stuck parts have ended after all. Follows `finish`."""
+
+    def measure(self, size: int, seconds: float) -> None:  # noqa: B027
+        """One worker moved `size` bytes."""
+
+
+@dataclass(slots=True)
+class _Entry:
+    job: Job
+    unreported: int
+    stuck: int = 0
+    success: bool = True
+    quarantined: bool = False
+
+
+class Ledger:
+    """vLLM merges workers' reports within one step only, so they are counted here."""
+
+    def __init__(self, worker_count: int) -> None:
+        self._worker_count = worker_count
+        self._ids = count()
+        self._entries: dict[int, _Entry] = {}
+        self.unfinished = 0
+
+    def add(self, job: Job) -> int:
+        job_id = next(self._ids)
+        self._entries[job_id] = _Entry(job, self._worker_count)
+        self.unfinished += 1
+        return job_id
+
+    def record(self, reports: Iterable[Report]) -> None:
+        for job_id, outcome, size, seconds in reports:
+            entry = self._entries[job_id]
+            if size:
+                entry.job.measure(size, seconds)
+            if outcome is Outcome.LATE:
+                entry.stuck -= 1
+            else:
+                self._count(entry, outcome)
+            if not entry.unreported and not entry.stuck:
+                del self._entries[job_id]
+                if entry.quarantined:
+                    entry.job.end_quarantine()
+
+    def _count(self, entry: _Entry, outcome: Outcome) -> None:
+        entry.success &= outcome is Outcome.DONE
+        if outcome is Outcome.STALLED:
+            entry.stuck += 1
+            if not entry.quarantined:
+                entry.quarantined = True
+                entry.job.quarantine()
+        entry.unreported -= 1
+        if not entry.unreported:
+            self.unfinished -= 1
+            entry.job.finish(entry.success)

@@ -1,0 +1,68 @@
+"""What the scheduler half and the worker half tell each other."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import NamedTuple
+
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorHandshakeMetadata,
+    KVConnectorMetadata,
+    KVConnectorWorkerMetadata,
+)
+
+from ..transfer.handler import Copy
+from .budget import PoolPlan
+
+
+@dataclass(frozen=True)
+class Handshake(KVConnectorHandshakeMetadata):
+    plan: PoolPlan
+    handler: str | None
+    worker_count: int
+
+
+class LoadOrder(NamedTuple):
+    job_id: int
+    request_id: str
+    copies: list[Copy] | None
+    """None if the tokens that vLLM settled on can't be loaded: the load then fails."""
+
+
+class StoreOrder(NamedTuple):
+    job_id: int
+    copies: list[Copy]
+
+
+@dataclass(frozen=True)
+class Orders(KVConnectorMetadata):
+    """One step's new jobs. Every worker gets all of them, and reports on each."""
+
+    loads: Sequence[LoadOrder] = ()
+    stores: Sequence[StoreOrder] = ()
+
+
+NO_ORDERS = Orders()
+
+
+class Outcome(Enum):
+    DONE = auto()
+    FAILED = auto()
+    STALLED = auto()
+    """Past its deadline, and may still touch memory. If it ever ends, `LATE` follows."""
+    LATE = auto()
+
+
+class Report(NamedTuple):
+    job_id: int
+    outcome: Outcome
+    size: int = 0
+    seconds: float = 0.0
+
+
+@dataclass
+class Reports(KVConnectorWorkerMetadata):
+    reports: list[Report]
+
+    def aggregate(self, other: "Reports") -> "Reports":
+        return Reports(self.reports + other.reports)

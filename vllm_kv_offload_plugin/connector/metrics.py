@@ -1,0 +1,165 @@
+"""Counts in the scheduler, and shows the counts in vLLM's log line and on /metrics."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
+    KVConnectorPromMetrics,
+    KVConnectorStats,
+)
+
+from . import compat
+
+
+class _Metric(NamedTuple):
+    kind: Literal["counter", "gauge", "histogram"]
+    description: str
+    buckets: tuple[float, ...]
+
+
+METRICS: dict[str, _Metric] = {}
+
+
+def _define(
+    name: str,
+    kind: Literal["counter", "gauge", "histogram"],
+    description: str,
+    buckets: tuple[float, ...] = (),
+) -> str:
+    METRICS[f"vllm:kv_offload_{name}"] = _Metric(kind, description, buckets)
+    return f"vllm:kv_offload_{name}"
+
+
+class Direction(NamedTuple):
+    total_bytes: str
+    total_seconds: str
+    sizes: str
+
+
+def _define_direction(name: str, route: str) -> Direction:
+    # The buckets are those of vLLM's own connector, so that its dashboards keep working.
+    buckets = tuple(megabytes * 1e6 for megabytes in (1, 5, 10, 20, 40, 60, 80, 100, 150, 200))
+    return Direction(
+        _define(f"{name}_bytes", "counter", f"Bytes copied {route}, over all ranks."),
+        _define(f"{name}_time", "counter", f"Seconds spent copying {route}, over all ranks."),
+        _define(f"{name}_size", "histogram", f"Bytes in each copy {route}.", buckets),
+    )
+
+
+LOAD = _define_direction("load", "from RAM to the device")
+STORE = _define_direction("store", "from the device to RAM")
+LOAD_FAILURES = _define("load_failures", "counter", "Loads that failed or got stuck.")
+STORE_FAILURES = _define("store_failures", "counter", "Stores that failed or got stuck.")
+VOIDED_BLOCKS = _define(
+    "store_voided_blocks", "counter", "Blocks not stored because the device reused them first."
+)
+DEFERRED_SECONDS = _define(
+    "lookup_async_delay_seconds",
+    "histogram",
+    "How long deferred requests waited for their lookup.",
+    (0.0001, 0.0005, 0.001, 0.005, 0.01, 0.05, 0.1, 0.5, 1, 5, 10),
+)
+CAPACITY_BYTES = _define("cpu_capacity_bytes", "gauge", "The size of the RAM pool, over all ranks.")
+USED_BYTES = _define("cpu_used_bytes", "gauge", "RAM that holds KV, or is being filled.")
+QUARANTINED_BYTES = _define(
+    "cpu_quarantined_bytes", "gauge", "RAM kept out of use for copies that are stuck."
+)
+QUARANTINED_BLOCKS = _define(
+    "device_quarantined_blocks", "gauge", "Device blocks kept out of use for loads that are stuck."
+)
+
+
+class Tally:
+    """What has happened since vLLM last asked."""
+
+    def __init__(self) -> None:
+        self._data: dict[str, Any] = {}
+        self._gauges: dict[str, float] = {}
+
+    def add(self, counter: str, amount: float = 1) -> None:
+        self._data[counter] = self._data.get(counter, 0) + amount
+
+    def observe(self, histogram: str, value: float) -> None:
+        self._data.setdefault(histogram, []).append(value)
+
+    def set(self, gauge: str, value: float) -> None:
+        if self._gauges.get(gauge) != value:
+            self._data[gauge] = self._gauges[gauge] = value
+
+    def transfer(self, direction: Direction, size: int, seconds: float) -> None:
+        self.add(direction.total_bytes, size)
+        self.add(direction.total_seconds, seconds)
+        self.observe(direction.sizes, size)
+
+    def take(self) -> "Stats | None":
+        if not self._data:
+            return None
+        data, self._data = self._data, {}
+        return Stats(data)
+
+
+@dataclass
+class Stats(KVConnectorStats):
+    """Maps a metric's name to a number, or to a histogram's samples."""
+
+    data: dict[str, Any]
+
+    def reset(self) -> None:
+        self.data = {}
+
+    def is_empty(self) -> bool:
+        return not self.data
+
+    def aggregate(self, other: "Stats") -> "Stats":
+        # A new dict, because the log line and Prometheus are handed the same one.
+        merged = self.data | other.data
+        for name in self.data.keys() & other.data.keys():
+            if METRICS[name].kind != "gauge":
+                merged[name] = self.data[name] + other.data[name]
+        self.data = merged
+        return self
+
+    def reduce(self) -> dict[str, float]:
+        summary = {}
+        for name, value in self.data.items():
+            if METRICS[name].kind == "histogram":
+                summary[f"{name}_count"] = len(value)
+                name, value = f"{name}_sum", sum(value)
+            summary[name] = round(value, 6)
+        return summary
+
+
+class PromMetrics(KVConnectorPromMetrics):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._series: dict[int, dict[str, Any]] = {}
+
+    def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
+        if not self._series:
+            self._register()
+        series = self._series[engine_idx]
+        for name, value in transfer_stats_data.items():
+            kind = METRICS[name].kind
+            if kind == "counter":
+                series[name].inc(value)
+            elif kind == "gauge":
+                series[name].set(value)
+            else:
+                for sample in value:
+                    series[name].observe(sample)
+
+    def _register(self) -> None:
+        """On first use: beside us in a `MultiConnector`, vLLM's own connector must go first."""
+        collectors = {name: self._collector(name, metric) for name, metric in METRICS.items()}
+        for engine, labels in self.per_engine_labelvalues.items():
+            self._series[engine] = {name: c.labels(*labels) for name, c in collectors.items()}
+
+    def _collector(self, name: str, metric: _Metric) -> Any:
+        if existing := compat.registered_metric(name):
+            return existing
+        common = {"name": name, "documentation": metric.description, "labelnames": self._labelnames}
+        if metric.kind == "counter":
+            return self._counter_cls(**common)
+        if metric.kind == "gauge":
+            return self._gauge_cls(**common, multiprocess_mode="mostrecent")
+        return self._histogram_cls(**common, buckets=metric.buckets)

@@ -1,0 +1,128 @@
+"""At start, the workers of a replica agree on their pools, and map them."""
+
+import os
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from vllm.distributed import parallel_state
+
+from ..cache.groups import KVLayout
+from ..logs import logger
+from ..transfer.pool import HostPool, SharedFile
+from .budget import PoolPlan, check_host_memory, plan_pools
+
+
+class Peers(NamedTuple):
+    """This worker's place among those of its replica."""
+
+    rank: int
+    """TP ranks are consecutive."""
+    gather: Callable[[Any], list[Any]]
+    """Each worker passes a value, and gets those of all, in the order of their ranks."""
+
+
+def find_peers() -> Peers:
+    groups = [
+        parallel_state.get_tp_group(),
+        parallel_state.get_pcp_group(),
+        parallel_state.get_pp_group(),
+    ]
+
+    def gather(value: Any) -> list[Any]:
+        values = [value]
+        for group in groups:
+            if group.world_size > 1:
+                parts: list[Any] = [None] * group.world_size
+                torch.distributed.all_gather_object(parts, values, group=group.cpu_group)
+                values = [item for part in parts for item in part]
+        return values
+
+    rank = 0
+    for group in reversed(groups):
+        rank = rank * group.world_size + group.rank_in_group
+    return Peers(rank, gather)
+
+
+@dataclass(frozen=True)
+class Share:
+    plan: PoolPlan
+    pool: HostPool | None
+    """None on a pipeline stage that has no KV to offload."""
+    stores: bool
+    """False if another worker maps the same pool, and stores the same bytes."""
+
+
+class _Worker(NamedTuple):
+    host: str
+    block_bytes: tuple[int, ...]
+    replicas: int
+
+
+def claim_share(
+    peers: Peers,
+    layout: KVLayout,
+    block_bytes: tuple[int, ...],
+    budget: int,
+    equal_ranks: int,
+    local_replicas: int,
+) -> Share:
+    """Every worker calls this. Each `equal_ranks` consecutive ranks hold the same bytes."""
+    host = socket.gethostname()
+    workers: list[_Worker] = peers.gather(_Worker(host, block_bytes, equal_ranks))
+    owners, shared_fd = _share_pools(peers, workers)
+    try:
+        pools = sorted(set(owners))
+        plan = plan_pools(budget, [workers[owner].block_bytes for owner in pools], layout)
+        frame_bytes = dict(zip(pools, plan.frame_bytes, strict=True))
+        local_bytes = sum(
+            size for owner, size in frame_bytes.items() if workers[owner].host == host
+        )
+        local_ranks = sum(worker.host == host for worker in workers)
+        check_host_memory(plan.frame_count * local_bytes, local_ranks, local_replicas)
+    except ValueError:
+        if shared_fd is not None:
+            os.close(shared_fd)
+        raise
+    owner = owners[peers.rank]
+    pool = None
+    if any(block_bytes):
+        pool = HostPool(plan.frame_count, frame_bytes[owner], plan.block_frames, shared_fd)
+        pool.populate()
+    return Share(plan, pool, stores=owner == peers.rank)
+
+
+def _share_pools(peers: Peers, workers: list[_Worker]) -> tuple[list[int], int | None]:
+    """The rank that owns each rank's pool, and this rank's file if its pool is shared."""
+    first_of_kind: dict[tuple[str, int], int] = {}
+    owners = [
+        first_of_kind.setdefault((worker.host, rank - rank % worker.replicas), rank)
+        for rank, worker in enumerate(workers)
+    ]
+    alone = list(range(len(workers)))
+    if owners == alone:
+        return alone, None
+    owner = owners[peers.rank]
+    shares = owners.count(owner) > 1
+    own_file = SharedFile.create() if shares and owner == peers.rank else None
+    files = peers.gather(own_file)
+    fd = problem = None
+    try:
+        fd = files[owner].open() if shares else None
+    except OSError as error:
+        problem = str(error)
+    problem = next(filter(None, peers.gather(problem)), None)
+    if own_file:
+        os.close(own_file.fd)
+    if problem is None:
+        return owners, fd
+    if fd is not None:
+        os.close(fd)
+    logger.warning(
+        "Ranks that hold equal KV can't map one pool (%s), so each keeps a copy, and fewer tokens "
+        "fit. Run a host's workers as one user, in one process namespace.",
+        problem,
+    )
+    return alone, None

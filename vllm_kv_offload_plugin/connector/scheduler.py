@@ -1,0 +1,200 @@
+"""The scheduler half: follows each request through vLLM's hooks. It decides, and never blocks."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from vllm.v1.request import RequestStatus
+
+from ..cache.host_cache import HostCache
+from ..cache.policies import POLICIES
+from ..logs import logger
+from ..sizes import format_size
+from ..spec import OffloadingSpec
+from . import compat, metrics
+from .jobs import Ledger
+from .loads import Loads
+from .messages import NO_ORDERS, Handshake, Orders, Reports
+from .model import Model
+from .pins import Pins
+from .requests import Tracked
+from .state import Shared
+from .stores import Stores
+
+
+class SchedulerHalf:
+    def __init__(
+        self,
+        spec: OffloadingSpec,
+        model: Model,
+        device: Any,
+        handshakes: Sequence[Handshake],
+        clock: Callable[[], float],
+    ) -> None:
+        settings, plan = spec.settings, handshakes[0].plan
+        cache = HostCache(
+            model.layout,
+            plan.block_frames,
+            plan.frame_count,
+            POLICIES[settings.eviction_policy],
+            store_threshold=settings.store_threshold,
+            history_chunks=settings.max_tracker_size,
+        )
+        self.shared = Shared(
+            settings,
+            model,
+            device,
+            cache,
+            [spec.create_manager(group, cache) for group in model.layout.groups],
+            Pins(device.block_pool),
+            Ledger(handshakes[0].worker_count),
+            metrics.Tally(),
+        )
+        self._clock = clock
+        self._frame_bytes = sum(plan.frame_bytes)
+        self._requests: dict[str, Tracked] = {}
+        self._loads = Loads(self.shared)
+        self._stores = Stores(self.shared)
+        self.shared.tally.set(metrics.CAPACITY_BYTES, plan.frame_count * self._frame_bytes)
+        self._log_start(handshakes)
+
+    def _log_start(self, handshakes: Sequence[Handshake]) -> None:
+        cache, layout = self.shared.cache, self.shared.model.layout
+        kinds = Counter((group.kind.value, group.block_tokens) for group in layout.groups)
+        logger.info(
+            "KV offloading: %s of RAM holds up to %d tokens, in chunks of %d. Groups: %s. "
+            "Handler: %s. Eviction: %s.",
+            format_size(cache.pool.total * self._frame_bytes),
+            cache.capacity_tokens,
+            layout.chunk_tokens,
+            ", ".join(f"{n} x {kind} ({size}-token blocks)" for (kind, size), n in kinds.items()),
+            ", ".join(sorted({h.handler for h in handshakes if h.handler})),
+            self.shared.settings.eviction_policy,
+        )
+
+    def add_request(self, request: Any) -> None:
+        self._requests[request.request_id] = Tracked.of(request)
+
+    def may_load(self, request: Any) -> bool:
+        return bool(self._loads.peek(self._requests[request.request_id]))
+
+    def lookup(self, request: Any, device_tokens: int) -> int | None:
+        tracked = self._requests[request.request_id]
+        self.shared.cache.now = self._clock()
+        # A failed load, or a reset of running requests, takes its blocks without another notice.
+        self._release(tracked)
+        if self.shared.pins.quarantined_blocks and self._is_starved(tracked):
+            compat.fail_waiting_request(
+                request,
+                "KV offloading: stuck copies hold device blocks that this request needs. "
+                "Check the device, and restart the engine.",
+            )
+            return None
+        return self._loads.lookup(tracked, device_tokens)
+
+    def _is_starved(self, tracked: Tracked) -> bool:
+        """Whether the request has long got nowhere on a device that is idle but for quarantine."""
+        if not self.shared.pins.only_quarantine_is_in_use():
+            return False
+        now, settings = self.shared.cache.now, self.shared.settings
+        if tracked.starved is None or tracked.starved[0] != tracked.request.num_tokens:
+            tracked.starved = (tracked.request.num_tokens, now)
+        return now - tracked.starved[1] > settings.lookup_timeout_s + settings.transfer_timeout_s
+
+    def allocated(self, request: Any, tables: Sequence[Sequence[Any]], load_tokens: int) -> None:
+        """Called when a request gets its blocks, and again when its load has ended."""
+        shared, tracked = self.shared, self._requests[request.request_id]
+        if tracked.admitted:
+            self._loads.forget_load(tracked)
+            return
+        tracked.admitted = True
+        self._loads.stop_waiting(tracked)
+        keys = shared.keys(tracked)
+        sightings = [manager.touch(keys, tracked.context) for manager in shared.managers]
+        sighting = min(sightings, key=lambda sighting: sighting.admitted)
+        self._stores.begin(tracked, sighting, tracked.device_tokens + load_tokens)
+        if load_tokens:
+            self._loads.start(tracked, tables, load_tokens)
+
+    def _release(self, tracked: Tracked) -> None:
+        """The request has lost its device blocks, but goes on."""
+        if tracked.admitted:
+            self._let_go(tracked)
+            for manager in self.shared.managers:
+                manager.request_preempted(tracked.context)
+
+    def _let_go(self, tracked: Tracked) -> None:
+        tracked.admitted = tracked.has_run = False
+        self._stores.end(tracked)
+        self._loads.forget_load(tracked)
+        self.shared.pins.watch_owned(tracked.context)
+
+    def plan_step(self, output: Any) -> Orders:
+        self.shared.cache.now = self._clock()
+        scheduled = output.num_scheduled_tokens
+        for request_id in sorted(output.preempted_req_ids or ()):
+            tracked = self._requests.get(request_id)
+            if tracked and tracked.request.status == RequestStatus.PREEMPTED:
+                self._release(tracked)
+        due, running = self._stores.due, output.scheduled_cached_reqs
+        for request_id, computed in zip(running.req_ids, running.num_computed_tokens, strict=True):
+            if request_id in due and computed + scheduled[request_id] >= due[request_id]:
+                self._stores.advance(self._requests[request_id], scheduled[request_id])
+        for new in output.scheduled_new_reqs:
+            if new.req_id in due:
+                tracked = self._requests[new.req_id]
+                tracked.has_run = True
+                self._stores.advance(tracked, scheduled[new.req_id])
+        loads, stores = self._loads.orders, self._stores.take_orders()
+        if not loads and not stores:
+            return NO_ORDERS
+        self._loads.orders = []
+        return Orders(loads, stores)
+
+    def record(self, reports: Reports) -> None:
+        self.shared.cache.now = self._clock()
+        self.shared.ledger.record(reports.reports)
+
+    def end_step(self) -> None:
+        self.shared.pins.postpone_reuse()
+
+    def finish_request(self, request: Any, has_blocks: bool) -> None:
+        tracked = self._requests.pop(request.request_id, None)
+        if tracked is None:
+            return
+        self.shared.cache.now = self._clock()
+        # One that has never been scheduled may count tokens that are still being loaded.
+        if has_blocks and tracked.has_run and request.request_id in self._stores.due:
+            self._stores.advance(tracked, scheduled=0)
+        self._let_go(tracked)
+        self._loads.stop_waiting(tracked)
+        for manager in self.shared.managers:
+            manager.request_finished(tracked.context)
+
+    def give_way(self) -> bool:
+        """The device is out of blocks. Returns whether some were freed for it."""
+        return self.shared.pins.watch_all()
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether steps are needed to send orders or fetch reports. Stuck jobs don't count."""
+        return bool(self.shared.ledger.unfinished or self._stores.has_planned)
+
+    def take_stats(self) -> metrics.Stats | None:
+        shared = self.shared
+        pool, tally = shared.cache.pool, shared.tally
+        tally.set(metrics.USED_BYTES, (pool.total - pool.free_count) * self._frame_bytes)
+        tally.set(metrics.QUARANTINED_BYTES, shared.quarantined_frames * self._frame_bytes)
+        tally.set(metrics.QUARANTINED_BLOCKS, shared.pins.quarantined_blocks)
+        return tally.take()
+
+    def reset(self) -> None:
+        self.shared.cache.reset()
+        # Requests that keep their blocks hold KV from before the reset, and must not store it.
+        self._stores.due.clear()
+        for manager in self.shared.managers:
+            manager.reset()
+
+    def shutdown(self) -> None:
+        for manager in self.shared.managers:
+            manager.shutdown()

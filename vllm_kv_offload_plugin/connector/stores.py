@@ -1,0 +1,213 @@
+"""Follows running requests, and stores each chunk once its KV is final."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ..cache.context import ReqContext
+from ..cache.groups import Kind, KVGroup
+from ..cache.host_cache import Sighting, Slots
+from ..cache.manager import OffloadingManager
+from ..transfer.handler import Copy
+from . import compat, metrics
+from .blocks import backed_tail, block_ids
+from .jobs import Job
+from .messages import StoreOrder
+from .pins import Source
+from .requests import UNLIMITED, Tracked
+from .state import Shared
+
+
+class _Store(NamedTuple):
+    context: ReqContext
+    slots: Slots
+    source: Source
+
+
+class Stores:
+    def __init__(self, shared: Shared) -> None:
+        self._shared = shared
+        self._chunk_tokens = shared.model.layout.chunk_tokens
+        groups = list(zip(shared.managers, shared.model.vllm_group_ids, strict=True))
+        self._dense = [(m, group_id) for m, group_id in groups if m.group.kind is Kind.FULL]
+        self._sparse = [(m, group_id) for m, group_id in groups if m.group.kind is not Kind.FULL]
+        self._planned: list[_Store] = []
+        self.due: dict[str, int] = {}
+        """For each request that may store more, the tokens at which it next has a chunk."""
+
+    def begin(self, tracked: Tracked, sighting: Sighting, hit_tokens: int) -> None:
+        """The request got its blocks. Choose where later requests should be able to resume it."""
+        request, size = tracked.request, self._chunk_tokens
+        limit = request.num_prompt_tokens if self._shared.model.prompt_only else UNLIMITED
+        limit = min(min(limit, tracked.max_offload_tokens) // size, sighting.admitted)
+        tracked.stored_chunks, tracked.store_limit_chunks = 0, limit
+        if not limit:
+            return
+        self.due[request.request_id] = size
+        if not self._sparse:
+            return
+        lookahead = self._shared.device.block_pool.num_hash_lookahead_tokens
+        reusable = request.num_prompt_tokens - max(lookahead, 1)
+        tracked.prompt_point = min(reusable // size, limit)
+        forks = (sighting.fork, request.shared_prefix_boundary // size)
+        points = {tracked.prompt_point, *(fork for fork in forks if fork <= limit)}
+        tracked.resume_points = sorted(point for point in points if point > 0)
+        if hit_tokens > tracked.device_tokens and hit_tokens < reusable:
+            # Without this, vLLM would not cache the window or state that is being loaded.
+            request.shared_prefix_boundary = max(request.shared_prefix_boundary, hit_tokens)
+        self._ask_for_state(tracked, hit_tokens)
+
+    def _ask_for_state(self, tracked: Tracked, computed: int) -> None:
+        """Have vLLM end a prefill step at the next resume point, and keep the state there."""
+        request = tracked.request
+        for point in tracked.resume_points:
+            tokens = point * self._chunk_tokens
+            if tokens > computed:
+                if request.num_prompt_tokens - tokens > self._sparse[0][0].group.block_tokens:
+                    request.shared_prefix_boundary = tokens
+                return
+
+    def end(self, tracked: Tracked) -> None:
+        """The request stores nothing more from the blocks that it has now."""
+        self.due.pop(tracked.context.req_id, None)
+
+    def advance(self, tracked: Tracked, scheduled: int) -> None:
+        """Store what is final once this step's `scheduled` tokens are computed."""
+        request, size = tracked.request, self._chunk_tokens
+        computed = request.num_computed_tokens
+        # Prompt tokens are certain when scheduled. An answer's are not before their step's output
+        # is back: drafts get rejected, and its last token never has KV.
+        processed = computed - request.num_in_flight_tokens
+        final = max(processed, min(computed + scheduled, request.num_prompt_tokens))
+        if not scheduled:
+            final = processed
+        keys = self._shared.keys(tracked)
+        start, stop = tracked.stored_chunks, min(final // size, keys.count)
+        stop = min(stop, tracked.store_limit_chunks)
+        if stop <= start:
+            return
+        tables = self._shared.device.coordinator.get_blocks(request.request_id)
+        for manager, group_id in self._dense:
+            per_chunk = size // manager.group.block_tokens
+            blocks = range(start * per_chunk, stop * per_chunk)
+            self._plan(tracked, manager, blocks.stop, tables[group_id][blocks.start : blocks.stop])
+        if self._sparse:
+            points = tracked.resume_points
+            while points and points[0] <= stop:
+                self._plan_point(tracked, tables, points.pop(0), processed, lasting=True)
+            if stop > tracked.prompt_point:
+                self._plan_point(tracked, tables, stop, processed, lasting=False)
+            self._ask_for_state(tracked, computed + scheduled)
+        tracked.stored_chunks = stop
+        if stop == tracked.store_limit_chunks:
+            self.end(tracked)
+        else:
+            self.due[request.request_id] = (stop + 1) * size
+
+    def _plan_point(
+        self,
+        tracked: Tracked,
+        tables: Sequence[Sequence[Any]],
+        point: int,
+        processed: int,
+        *,
+        lasting: bool,
+    ) -> None:
+        tokens = point * self._chunk_tokens
+        for manager, group_id in self._sparse:
+            group, table = manager.group, tables[group_id]
+            needed = group.needed_blocks(tokens)
+            if group.kind is Kind.MAMBA:
+                sources = self._state(tracked, group, group_id, table, tokens, processed)
+            else:
+                sources = table[needed.start : needed.stop]
+            self._plan(tracked, manager, needed.stop, sources, lasting=lasting)
+
+    def _state(
+        self,
+        tracked: Tracked,
+        group: KVGroup,
+        group_id: int,
+        table: Sequence[Any],
+        tokens: int,
+        processed: int,
+    ) -> Sequence[Any]:
+        """The block with the Mamba state after exactly `tokens`, if the device has one.
+
+        A Mamba table is not positional, so only two kinds of block are trusted: those that the
+        device's own prefix cache would serve, and the one that vLLM holds for an answer's end.
+        """
+        device, request = self._shared.device, tracked.request
+        key = tracked.keys[tokens // self._chunk_tokens - 1]
+        if cached := device.block_pool.get_cached_block(key, [group_id]):
+            return list(cached)
+        manager = device.coordinator.single_type_managers[group_id]
+        if tokens > request.num_prompt_tokens and compat.holds_decode_state(
+            manager, request, processed, tokens
+        ):
+            return table[tokens // group.block_tokens - 1 :][:1]
+        return ()
+
+    def _plan(
+        self,
+        tracked: Tracked,
+        manager: OffloadingManager,
+        stop: int,
+        sources: Sequence[Any],
+        *,
+        lasting: bool = True,
+    ) -> None:
+        """`sources` are the device's blocks up to block `stop`."""
+        sources = backed_tail(sources)
+        first = stop - len(sources)
+        context = tracked.context
+        for slots in manager.prepare_store(
+            tracked.keys, range(first, stop), context, lasting=lasting
+        ):
+            blocks = sources[slots.blocks.start - first : slots.blocks.stop - first]
+            self._planned.append(_Store(context, slots, self._shared.pins.pin(context, blocks)))
+
+    @property
+    def has_planned(self) -> bool:
+        return bool(self._planned)
+
+    def take_orders(self) -> list[StoreOrder]:
+        """All of a step's stores make one job."""
+        if not self._planned:
+            return []
+        stores, self._planned = self._planned, []
+        ids: dict[int, Any] = {}
+        frames: dict[int, Any] = {}
+        for _, slots, source in stores:
+            if slots.group in ids:
+                ids[slots.group] += block_ids(source.blocks)
+                frames[slots.group] += slots.frames
+            else:
+                ids[slots.group], frames[slots.group] = block_ids(source.blocks), slots.frames[:]
+        copies = [Copy(group, ids[group], frames[group]) for group in ids]
+        return [StoreOrder(self._shared.ledger.add(_StoreJob(self._shared, stores)), copies)]
+
+
+class _StoreJob(Job):
+    def __init__(self, shared: Shared, stores: list[_Store]) -> None:
+        self._shared = shared
+        self._stores = stores
+
+    def measure(self, size: int, seconds: float) -> None:
+        self._shared.tally.transfer(metrics.STORE, size, seconds)
+
+    def finish(self, success: bool) -> None:
+        shared = self._shared
+        if not success:
+            shared.tally.add(metrics.STORE_FAILURES)
+        for context, slots, source in self._stores:
+            intact = shared.pins.release(source)
+            if intact < len(slots.blocks):
+                shared.tally.add(metrics.VOIDED_BLOCKS, len(slots.blocks) - intact)
+            written = intact if success else 0
+            shared.managers[slots.group].complete_store(slots, context, written=written)
+
+    def quarantine(self) -> None:
+        self._shared.quarantine(store.slots for store in self._stores)
+
+    def end_quarantine(self) -> None:
+        self._shared.end_quarantine(store.slots for store in self._stores)

@@ -1,0 +1,53 @@
+"""The connector's extension point: what builds the managers and the transfer handler."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from .cache.groups import KVGroup, KVLayout
+from .cache.host_cache import HostCache
+from .cache.manager import OffloadingManager
+from .config import Settings
+from .discovery import ExtensionPoint
+
+if TYPE_CHECKING:
+    from .transfer.handler import TransferHandler
+    from .transfer.pages import DevicePages
+    from .transfer.pool import HostPool
+
+
+class OffloadingSpec:
+    """The default spec. Subclass it and override what differs.
+
+    One instance is made in the scheduler, and one in each worker.
+    """
+
+    def __init__(self, settings: Settings, layout: KVLayout) -> None:
+        self.settings = settings
+        self.layout = layout
+
+    def create_manager(self, group: KVGroup, cache: HostCache) -> OffloadingManager:
+        """Called in the scheduler, once for each group. All groups share `cache`."""
+        return OffloadingManager(group, cache)
+
+    def create_handler(self, pages: DevicePages, pool: HostPool) -> TransferHandler:
+        """Called once in each worker.
+
+        If this raises, or the handler fails its round trip, the plain torch one is used.
+        """
+        from .transfer import handler_class_for
+
+        return handler_class_for(pages.device)(pages, pool)
+
+
+_SPECS = ExtensionPoint(
+    base=OffloadingSpec,
+    built_in={"CPUOffloadingSpec": OffloadingSpec},
+    entry_point_group="vllm_kv_offload_plugin.specs",
+    name_setting="spec_name",
+    module_setting="spec_module_path",
+)
+
+
+def find_spec(settings: Settings) -> type[OffloadingSpec]:
+    return _SPECS.find(settings.spec_name, settings.spec_module_path)
