@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.metadata import entry_points
-from typing import Generic, TypeVar
+from typing import Generic, TypeVar, cast
 
 from .config import ConfigError
 
@@ -30,7 +30,7 @@ class ExtensionPoint(Generic[T]):
             ) from error
         if not (isinstance(found, type) and issubclass(found, self.base)):
             raise ConfigError(f"{chosen} must be a subclass of {self.base.__name__}.")
-        return found
+        return cast(type[T], found)
 
     def _load(self, name: str, module_path: str | None) -> object:
         if module_path is not None:

@@ -9,7 +9,7 @@ from .frames import FramePool, Frames
 from .groups import Kind, KVLayout
 from .index import Index
 from .keys import Keys
-from .policies import Policy
+from .policies.base import Policy
 from .tree import HIT, LOOSE, Run, Shape, Shelf
 
 
@@ -128,28 +128,40 @@ class HostCache:
                 lease.tip.sightings = 1
         return lease
 
+    def preview(self, keys: Keys, context: ReqContext) -> Sighting:
+        """What `sight` would return now. Changes nothing."""
+        tip, known = self.index.root.follow(keys, len(keys))
+        seen = [run for run in tip.path() if run.sightings]
+        is_new = context not in self._sighted
+        fork = 0
+        if is_new and seen:
+            last = seen[-1]
+            known = min(known, last.end)
+            if known < last.end or any(child.sightings for child in last.children.values()):
+                fork = known
+        admitted = self.capacity_chunks
+        if (threshold := self._store_threshold) > 1:
+            reused = [run.end for run in seen if run.sightings + is_new >= threshold]
+            admitted = min(admitted, known, max(reused, default=0))
+        return Sighting(fork, admitted)
+
     def sight(self, keys: Keys, context: ReqContext) -> Sighting:
         """Lease all of `keys`, and count the request once, however often it is resumed."""
+        lease = self.leases.get(context)
+        if lease and not self.is_current(lease):
+            return Sighting(fork=0, admitted=0)
+        if lease and lease.sighting:
+            return lease.sighting
+        sighting = self.preview(keys, context)
         lease = self.lease(keys, len(keys), context)
-        if lease.sighting is None:
-            lease.sighting = self._count(lease, context) if self.is_current(lease) else _NOTHING
-        return lease.sighting
-
-    def _count(self, lease: Lease, context: ReqContext) -> Sighting:
-        path = lease.tip.path()
-        fork = 0
+        lease.sighting = sighting
         if context not in self._sighted:
             self._sighted.add(context)
+            path = lease.tip.path()
             self.index.policy.observe(path, context, self.now)
             for run in path:
-                if run.sightings:
-                    fork = run.end if len(run.children) > 1 else 0
                 run.sightings += 1
-        admitted = self.capacity_chunks
-        if self._store_threshold > 1:
-            reused = [run.end for run in path if run.sightings >= self._store_threshold]
-            admitted = min(admitted, max(reused, default=0))
-        return Sighting(fork, admitted)
+        return sighting
 
     def pause(self, context: ReqContext) -> None:
         """End a request's own hold on its lease."""
@@ -177,9 +189,6 @@ class HostCache:
                 for shelf, _, start, stop in lease.shelves(group.index, blocks):
                     for span in shelf.spans(LOOSE, start, stop):
                         shelf.mark(HIT, *span)
-
-
-_NOTHING = Sighting(fork=0, admitted=0)
 
 
 def frames_to_resume(layout: KVLayout, block_frames: Sequence[int], chunks: int) -> int:

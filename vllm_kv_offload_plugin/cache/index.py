@@ -4,7 +4,7 @@ from .frames import FramePool
 from .groups import Kind, KVLayout
 from .keys import Keys
 from .lookup import longest_expected
-from .policies import Policy
+from .policies.base import Policy
 from .ranking import Ranking
 from .tree import HIT, LOOSE, Run, Shape, Shelf
 

@@ -172,7 +172,9 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):
             config.kv_tp_replicas,
             replicas,
         )
-        handler = share.pool and open_proven_handler(self._spec.create_handler, pages, share.pool)
+        handler = None
+        if share.pool is not None:
+            handler = open_proven_handler(self._spec.create_handler, pages, share.pool)
         self._worker = WorkerHalf(pages, share, handler, settings.transfer_timeout_s, self._clock)
         self._handshake = Handshake(
             share.plan, type(handler).__name__ if handler else None, parallel.world_size

@@ -120,7 +120,7 @@ class Stats(KVConnectorStats):
         return self
 
     def reduce(self) -> dict[str, float]:
-        summary = {}
+        summary: dict[str, float] = {}
         for name, value in self.data.items():
             if METRICS[name].kind == "histogram":
                 summary[f"{name}_count"] = len(value)

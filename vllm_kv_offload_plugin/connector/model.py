@@ -33,7 +33,11 @@ class Model:
     layer_names: tuple[tuple[str, ...], ...]
     """Each group's layers on this pipeline stage."""
     hash_tokens: int
+    prompt_state_tokens: int
+    """vLLM keeps a Mamba state at a prompt's last multiple of this, unasked. 0 without Mamba."""
     prompt_only: bool
+    states_lag: bool
+    """With drafts, an earlier pipeline stage saves a Mamba state only in its next step."""
     idle_reason: str | None
     """Why nothing can ever be stored, if so."""
 
@@ -66,12 +70,17 @@ def describe_model(vllm_config: Any, kv_cache_config: Any, settings: Settings) -
     chunk_tokens = math.lcm(*block_tokens, _chunk_tokens(groups, settings))
     # The KV of this kind's answers depends on where the prompt ended, which no hash covers.
     has_gap = any(facts[group_id].manager_class is managers.RSWAManager for group_id in group_ids)
+    finest_stop = min([kv_cache_config.cache_hit_alignment_tokens, *(g.block_tokens for g in groups)])
     return Model(
         KVLayout(groups, chunk_tokens),
         group_ids,
         tuple(tuple(kv_cache_config.kv_cache_groups[i].layer_names) for i in group_ids),
         kv_cache_config.hash_block_size,
+        finest_stop if _has_mamba(groups) else 0,
         settings.offload_prompt_only or has_gap,
+        _has_mamba(groups)
+        and vllm_config.num_speculative_tokens > 0
+        and vllm_config.parallel_config.pipeline_parallel_size > 1,
         _idle_reason(vllm_config, groups, chunk_tokens),
     )
 
@@ -112,11 +121,14 @@ def _chunk_tokens(groups: Sequence[KVGroup], settings: Settings) -> int:
     return settings.block_size
 
 
+def _has_mamba(groups: Sequence[KVGroup]) -> bool:
+    return any(group.kind is Kind.MAMBA for group in groups)
+
+
 def _idle_reason(vllm_config: Any, groups: Sequence[KVGroup], chunk_tokens: int) -> str | None:
     if not groups:
         return "this model has no KV cache that a prefix can be resumed from"
-    has_mamba = any(group.kind is Kind.MAMBA for group in groups)
-    if has_mamba and not vllm_config.cache_config.enable_prefix_caching:
+    if _has_mamba(groups) and not vllm_config.cache_config.enable_prefix_caching:
         return "vLLM keeps no Mamba state to store unless --enable-prefix-caching is on"
     if chunk_tokens >= (max_len := vllm_config.model_config.max_model_len):
         raise ConfigError(

@@ -29,6 +29,8 @@ class Tracked:
     """The device's hit when it began to wait for another request's load, and that request."""
     loading_key: bytes | None = None
     """The first chunk of its own load, until the device's cache has it."""
+    had_its_turn: bool = False
+    """Whether its last lookup was answered, while blocks were in quarantine."""
     starved: tuple[int, float] | None = None
     """Its length and the time when an otherwise idle device first had no room for it."""
 

@@ -83,14 +83,28 @@ class SchedulerHalf:
         self.shared.cache.now = self._clock()
         # A failed load, or a reset of running requests, takes its blocks without another notice.
         self._release(tracked)
-        if self.shared.pins.quarantined_blocks and self._is_starved(tracked):
+        if self.shared.pins.quarantined_blocks and self._steps_aside(tracked):
+            return None
+        tokens = self._loads.lookup(tracked, device_tokens)
+        if tokens is not None:
+            self._stores.choose_resume_points(tracked, device_tokens + tokens)
+        return tokens
+
+    def _steps_aside(self, tracked: Tracked) -> bool:
+        """vLLM waits for room for the first in its queue, which quarantine may withhold for ever.
+
+        So a request that found none lets the others pass on every second step, and fails once
+        they are gone.
+        """
+        if self._is_starved(tracked):
             compat.fail_waiting_request(
-                request,
+                tracked.request,
                 "KV offloading: stuck copies hold device blocks that this request needs. "
                 "Check the device, and restart the engine.",
             )
-            return None
-        return self._loads.lookup(tracked, device_tokens)
+            return True
+        tracked.had_its_turn = not tracked.had_its_turn
+        return not tracked.had_its_turn
 
     def _is_starved(self, tracked: Tracked) -> bool:
         """Whether the request has long got nowhere on a device that is idle but for quarantine."""
@@ -107,12 +121,12 @@ class SchedulerHalf:
         if tracked.admitted:
             self._loads.forget_load(tracked)
             return
-        tracked.admitted = True
+        tracked.admitted, tracked.had_its_turn = True, False
         self._loads.stop_waiting(tracked)
         keys = shared.keys(tracked)
         sightings = [manager.touch(keys, tracked.context) for manager in shared.managers]
         sighting = min(sightings, key=lambda sighting: sighting.admitted)
-        self._stores.begin(tracked, sighting, tracked.device_tokens + load_tokens)
+        self._stores.begin(tracked, sighting)
         if load_tokens:
             self._loads.start(tracked, tables, load_tokens)
 
@@ -163,9 +177,8 @@ class SchedulerHalf:
         if tracked is None:
             return
         self.shared.cache.now = self._clock()
-        # One that has never been scheduled may count tokens that are still being loaded.
-        if has_blocks and tracked.has_run and request.request_id in self._stores.due:
-            self._stores.advance(tracked, scheduled=0)
+        if has_blocks:
+            self._stores.finish(tracked)
         self._let_go(tracked)
         self._loads.stop_waiting(tracked)
         for manager in self.shared.managers:

@@ -13,7 +13,7 @@ from .blocks import backed_tail, block_ids
 from .jobs import Job
 from .messages import StoreOrder
 from .pins import Source
-from .requests import UNLIMITED, Tracked
+from .requests import Tracked
 from .state import Shared
 
 
@@ -34,41 +34,62 @@ class Stores:
         self.due: dict[str, int] = {}
         """For each request that may store more, the tokens at which it next has a chunk."""
 
-    def begin(self, tracked: Tracked, sighting: Sighting, hit_tokens: int) -> None:
-        """The request got its blocks. Choose where later requests should be able to resume it."""
-        request, size = tracked.request, self._chunk_tokens
-        limit = request.num_prompt_tokens if self._shared.model.prompt_only else UNLIMITED
-        limit = min(min(limit, tracked.max_offload_tokens) // size, sighting.admitted)
-        tracked.stored_chunks, tracked.store_limit_chunks = 0, limit
-        if not limit:
-            return
-        self.due[request.request_id] = size
+    def choose_resume_points(self, tracked: Tracked, hit_tokens: int) -> None:
+        """Decide where later requests should be able to resume this one.
+
+        This is part of the lookup, because vLLM sizes a first prefill step before it allocates.
+        """
         if not self._sparse:
             return
-        lookahead = self._shared.device.block_pool.num_hash_lookahead_tokens
-        reusable = request.num_prompt_tokens - max(lookahead, 1)
-        tracked.prompt_point = min(reusable // size, limit)
-        forks = (sighting.fork, request.shared_prefix_boundary // size)
-        points = {tracked.prompt_point, *(fork for fork in forks if fork <= limit)}
-        tracked.resume_points = sorted(point for point in points if point > 0)
-        if hit_tokens > tracked.device_tokens and hit_tokens < reusable:
-            # Without this, vLLM would not cache the window or state that is being loaded.
+        request, size = tracked.request, self._chunk_tokens
+        sighting = self._shared.cache.preview(self._shared.keys(tracked), tracked.context)
+        limit = self._limit(tracked, sighting)
+        tracked.prompt_point = min(self._reusable_tokens(request) // size, limit)
+        points = {tracked.prompt_point, sighting.fork, request.shared_prefix_boundary // size}
+        tracked.resume_points = sorted(point for point in points if 0 < point <= limit)
+        if hit_tokens > tracked.device_tokens:
+            # Without this, vLLM would not cache the window or state that is about to be loaded.
             request.shared_prefix_boundary = max(request.shared_prefix_boundary, hit_tokens)
         self._ask_for_state(tracked, hit_tokens)
 
+    def _limit(self, tracked: Tracked, sighting: Sighting) -> int:
+        tokens = tracked.max_offload_tokens
+        if self._shared.model.prompt_only:
+            tokens = min(tokens, tracked.request.num_prompt_tokens)
+        return min(tokens // self._chunk_tokens, sighting.admitted)
+
+    def _reusable_tokens(self, request: Any) -> int:
+        """How much of its prompt the same prompt could hit."""
+        lookahead = self._shared.device.block_pool.num_hash_lookahead_tokens
+        return int(request.num_prompt_tokens - max(lookahead, 1))
+
     def _ask_for_state(self, tracked: Tracked, computed: int) -> None:
         """Have vLLM end a prefill step at the next resume point, and keep the state there."""
-        request = tracked.request
+        if not (unit := self._shared.model.prompt_state_tokens):
+            return
+        kept_anyway = self._reusable_tokens(tracked.request) // unit * unit
         for point in tracked.resume_points:
-            tokens = point * self._chunk_tokens
-            if tokens > computed:
-                if request.num_prompt_tokens - tokens > self._sparse[0][0].group.block_tokens:
-                    request.shared_prefix_boundary = tokens
+            if (tokens := point * self._chunk_tokens) > computed:
+                if tokens != kept_anyway:
+                    tracked.request.shared_prefix_boundary = tokens
                 return
+
+    def begin(self, tracked: Tracked, sighting: Sighting) -> None:
+        """The request got its blocks."""
+        tracked.stored_chunks, tracked.store_limit_chunks = 0, self._limit(tracked, sighting)
+        if tracked.store_limit_chunks:
+            self.due[tracked.context.req_id] = self._chunk_tokens
 
     def end(self, tracked: Tracked) -> None:
         """The request stores nothing more from the blocks that it has now."""
         self.due.pop(tracked.context.req_id, None)
+
+    def finish(self, tracked: Tracked) -> None:
+        """Store what a finished request's last steps added."""
+        # Until it has run, its count of computed tokens includes those still being loaded.
+        may_store = tracked.has_run and tracked.context.req_id in self.due
+        if may_store and not self._shared.model.states_lag:
+            self.advance(tracked, scheduled=0)
 
     def advance(self, tracked: Tracked, scheduled: int) -> None:
         """Store what is final once this step's `scheduled` tokens are computed."""

@@ -31,7 +31,7 @@ def _by_block(tensor: torch.Tensor, num_blocks: int) -> torch.Tensor:
             f"A KV tensor of shape {tuple(tensor.shape)} does not start with a multiple of the "
             f"{num_blocks} blocks, so its pages can't be found. Use another attention backend."
         )
-    return tensor.unflatten(0, (num_blocks, -1))
+    return torch.unflatten(tensor, 0, (num_blocks, -1))
 
 
 def _contiguous_pieces(layer: torch.Tensor) -> Iterator[tuple[int, int]]:

@@ -34,7 +34,7 @@ def open_proven_handler(
         raise
     except Exception as error:
         logger.warning(
-            "The KV transfer handler can't be used: %s. Using plain torch copies, which are slower.",
+            "The KV transfer handler can't be used: %s. Using slower, plain torch copies.",
             error,
         )
     return _proven(TorchHandler(pages, pool), pages, pool)

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 import transformers as hf
 
-SHAPE = dict(
+SHAPE = dict(  # noqa: C408
     vocab_size=2048, hidden_size=128, intermediate_size=256, num_hidden_layers=4,
     num_attention_heads=4, num_key_value_heads=2, max_position_embeddings=131072,
     initializer_range=0.2, tie_word_embeddings=False,

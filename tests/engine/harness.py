@@ -1,0 +1,199 @@
+"""Real vLLM engines, on the CPU platform."""
+
+import json
+import os
+import random
+import re
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+from urllib.error import URLError
+from urllib.request import Request, urlopen
+
+BLOCK_TOKENS = {"full": 32, "swa": 32, "mamba": 64}  # vLLM grows a block to hold a Mamba state.
+_ROOT = Path(__file__).parents[2]
+_ENGINE_ARGS = {
+    "enforce_eager": True,
+    "dtype": "float32",
+    "block_size": 32,
+    "max_model_len": 2048,
+    "kv_cache_memory_bytes": 16 << 20,
+    "enable_prefix_caching": True,
+    "skip_tokenizer_init": True,
+    "worker_extension_cls": "tests.engine.harness.Overwriter",
+}
+
+
+class Overwriter:
+    def overwrite_kv_cache(self):
+        """Or what is left in the device's blocks would pass for a load."""
+        import torch
+
+        for cache in self.model_runner.kv_caches:
+            for tensor in [cache] if isinstance(cache, torch.Tensor) else cache:
+                torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).fill_(0x41)
+
+
+class Answer(NamedTuple):
+    tokens: list[int]
+    cached: int
+
+
+def prompt(length, seed):
+    generator = random.Random(f"{seed} {length}")
+    return [generator.randrange(3, 2048) for _ in range(length)]
+
+
+def last_usable(length, block_tokens):
+    return (length - 1) // block_tokens * block_tokens
+
+
+def transfer_config(**settings):
+    return {
+        "kv_connector": "KVOffloadConnector",
+        "kv_role": "kv_both",
+        "kv_connector_extra_config": {"cpu_bytes_to_use": "128MiB", **settings},
+    }
+
+
+class Engine:
+    def __init__(self, llm):
+        self.llm = llm
+
+    def ask_all(self, prompts, output_tokens=8, **params):
+        from vllm import SamplingParams
+
+        sampling = SamplingParams(
+            temperature=0,
+            max_tokens=output_tokens,
+            ignore_eos=True,
+            detokenize=False,
+            extra_args={"kv_transfer_params": params} if params else None,
+        )
+        inputs = [{"prompt_token_ids": tokens} for tokens in prompts]
+        outputs = self.llm.generate(inputs, sampling, use_tqdm=False)
+        return [Answer(list(o.outputs[0].token_ids), o.num_cached_tokens) for o in outputs]
+
+    def ask(self, tokens, output_tokens=8, **params):
+        return self.ask_all([tokens], output_tokens, **params)[0]
+
+    def cold(self, tokens, output_tokens=8):
+        """The tokens of a run that neither reads nor writes the offloaded cache."""
+        self.wipe_device()
+        answer = self.ask(tokens, output_tokens, max_load_tokens=0, max_offload_tokens=0)
+        assert answer.cached == 0
+        return answer.tokens
+
+    def wipe_device(self):
+        self.llm.sleep(level=0)  # Returns once the stores have landed.
+        self.llm.wake_up(["scheduling"])
+        assert self.llm.reset_prefix_cache()
+        self.llm.collective_rpc("overwrite_kv_cache")
+
+    def metric(self, name):
+        return sum(m.value for m in self.llm.get_metrics() if m.name == name)
+
+    def assert_reloads(self, length, loaded, seed="reload"):
+        tokens = prompt(length, seed)
+        cold = self.ask(tokens)
+        assert cold.cached == 0
+        self.wipe_device()
+        assert self.ask(tokens) == (cold.tokens, loaded)
+
+
+@contextmanager
+def engine(model, config=None, **args):
+    from vllm import LLM
+
+    config = config or transfer_config()
+    llm = LLM(str(model), kv_transfer_config=config, disable_log_stats=False, **_ENGINE_ARGS | args)
+    try:
+        yield Engine(llm)
+    finally:
+        llm.llm_engine.engine_core.shutdown()
+
+
+class Server:
+    def __init__(self, port, log):
+        self.url = f"http://127.0.0.1:{port}"
+        self.log = log
+
+    def post(self, path, body=None):
+        data = json.dumps(body or {}).encode()
+        request = Request(self.url + path, data, {"Content-Type": "application/json"})
+        with urlopen(request, timeout=120) as response:
+            return json.loads(response.read() or "null")
+
+    def complete(self, tokens, output_tokens=8):
+        body = {"prompt": tokens, "max_tokens": output_tokens, "temperature": 0}
+        return self.post("/v1/completions", body | {"ignore_eos": True, "return_token_ids": True})
+
+    def ask(self, tokens, output_tokens=8):
+        reply = self.complete(tokens, output_tokens)
+        cached = (reply["usage"]["prompt_tokens_details"] or {}).get("cached_tokens", 0)
+        return Answer(reply["choices"][0]["token_ids"], cached)
+
+    def wipe_device(self):
+        self.post("/pause?mode=wait&clear_cache=false")
+        self.post("/resume")
+        self.post("/reset_prefix_cache")
+        self.post("/collective_rpc", {"method": "overwrite_kv_cache"})
+
+    def metric(self, name, label=""):
+        with urlopen(self.url + "/metrics", timeout=30) as response:
+            text = response.read().decode()
+        return sum(map(float, re.findall(rf"^{name}{{.*{label}.*}} (\S+)$", text, re.MULTILINE)))
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def wait_until(condition, timeout_s=30.0):
+    deadline = time.monotonic() + timeout_s
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+
+
+@contextmanager
+def server(model, config, log, **args):
+    """`vllm serve`. It ends by SIGKILL."""
+    port = free_port()
+    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model)]
+    command += ["--host", "127.0.0.1", "--port", str(port), "--enable-prompt-tokens-details"]
+    command += ["--kv-transfer-config", json.dumps(config)]
+    for name, value in (_ENGINE_ARGS | args).items():
+        flag = "--" + name.replace("_", "-")
+        command += [flag] if value is True else [flag, str(value)]
+    env = os.environ | {
+        "VLLM_SERVER_DEV_MODE": "1",
+        "VLLM_LOG_STATS_INTERVAL": "1",
+        "PYTHONPATH": str(_ROOT),
+    }
+    with log.open("w") as output:
+        process = subprocess.Popen(
+            command, env=env, stdout=output, stderr=output, start_new_session=True
+        )
+    running = Server(port, log)
+
+    def is_up():
+        assert process.poll() is None, log.read_text()[-6000:]
+        with suppress(URLError, ConnectionError), urlopen(running.url + "/health", timeout=5):
+            return True
+        return False
+
+    try:
+        wait_until(is_up, 400)
+        yield running
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()

@@ -1,0 +1,16 @@
+import pytest
+
+from .harness import engine, last_usable
+
+LENGTHS = [383, 384, 385, 700, 1025]
+
+
+@pytest.mark.parametrize(
+    ("kind", "parallelism", "block_tokens"),
+    [("swa", "tensor_parallel_size", 32), ("mamba", "pipeline_parallel_size", 64)],
+)
+def test_hybrid_reloads_on_two_ranks(models, kind, parallelism, block_tokens):
+    with engine(models / kind, **{parallelism: 2}) as llm:
+        for length in LENGTHS:
+            llm.assert_reloads(length, last_usable(length, block_tokens))
+        assert 0.99 * (128 << 20) < llm.metric("vllm:kv_offload_cpu_capacity_bytes") <= 128 << 20

@@ -1,0 +1,1 @@
+"""A deterministic simulation of the connector inside vLLM. See docs/reliability.md."""

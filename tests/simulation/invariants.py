@@ -1,0 +1,52 @@
+"""What must hold after every step, and at the end."""
+
+from ..cache.invariants import check_cache, check_idle_cache
+
+
+def _workers(world):
+    for rank in world.ranks:
+        for connector in getattr(rank.connector, "_connectors", [rank.connector]):
+            if connector._worker:
+                yield connector._worker
+
+
+def check_step(world):
+    for half in world.halves:
+        shared = half.shared
+        pool = shared.cache.pool
+        if pool.total < 2000 or world.rng.random() < 0.1:
+            check_cache(shared.cache)
+        assert pool.total * half._frame_bytes <= shared.settings.cpu_bytes_to_use
+        in_jobs = {store.slots for store in half._stores._planned}
+        for entry in shared.ledger._entries.values():
+            if entry.unreported:
+                in_jobs.update(store.slots for store in getattr(entry.job, "_stores", ()))
+        assert in_jobs == shared.cache.filling, "a slot is being filled by no job"
+        live = {i for i, r in world.scheduler.requests.items() if not r.is_finished()}
+        assert half._requests.keys() == live
+        assert {source.owner.req_id for source in shared.pins._pinned} <= live
+
+
+def check_drained(world):
+    """Every request has ended. Only the memory of stuck copies may be held."""
+    pool = world.pool
+    assert not world.scheduler.requests
+    assert pool.num_gpu_blocks - 1 - pool.get_num_free_blocks() == world.quarantined_blocks
+    for half in world.halves:
+        shared = half.shared
+        assert shared.cache.pool._holds.sum() == shared.quarantined_frames
+        assert not (half._requests or half._stores.due or half._loads._loaders or half.is_busy)
+        assert not (shared.pins._pinned or shared.pins._pinned_blocks or shared.pins._unmoved)
+        assert not (shared.cache.leases or shared.cache.filling)
+
+
+def check_empty(world):
+    """Every copy has ended too."""
+    check_drained(world)
+    assert not world.quarantined_blocks
+    for half in world.halves:
+        check_idle_cache(half.shared.cache)
+        assert not (half.shared.ledger._entries or half.shared.quarantined_frames)
+    for worker in _workers(world):
+        assert not (worker._running or worker._stalled or worker._reports)
+    assert not world._aggregator._recv_remaining_count

@@ -1,0 +1,69 @@
+"""Counts the rare paths that a run reaches, so that a draw which misses one shows."""
+
+from contextlib import ExitStack, contextmanager
+from functools import wraps
+from unittest.mock import patch
+
+from vllm_kv_offload_plugin.cache.frames import FramePool
+from vllm_kv_offload_plugin.cache.index import Index
+from vllm_kv_offload_plugin.cache.manager import OffloadingManager
+from vllm_kv_offload_plugin.connector.loads import Loads, _LoadJob
+from vllm_kv_offload_plugin.connector.pins import Pins
+from vllm_kv_offload_plugin.connector.stores import Stores, _StoreJob
+
+# Name: (class, method, whether a call with this result and these arguments counts).
+_PROBES = {
+    "lookup deferred": (Loads, "lookup", lambda result, *_: result is None),
+    "waited for another load": (Loads, "_follows_load", lambda result, *_: result),
+    "lookup timed out": (Loads, "_may_wait", lambda result, *_: not result),
+    "load quarantined": (_LoadJob, "quarantine", lambda *_: True),
+    "load left quarantine": (_LoadJob, "end_quarantine", lambda *_: True),
+    "store quarantined": (_StoreJob, "quarantine", lambda *_: True),
+    "store left quarantine": (_StoreJob, "end_quarantine", lambda *_: True),
+    "store voided": (Pins, "release", lambda intact, _, source: not intact),
+    "store voided in part": (Pins, "release", lambda intact, _, s: 0 < intact < len(s.blocks)),
+    "watched block moved back": (Pins, "_free_and_intact", lambda result, *_: result),
+    "pins gave way": (Pins, "watch_all", lambda result, *_: result),
+    "Mamba state stored": (Stores, "_state", lambda result, *_: result),
+    "Mamba state gone": (Stores, "_state", lambda result, *_: not result),
+    "eviction": (Index, "make_room", lambda _, index, *args: index.evicted_chunks),
+    "no room for a store": (OffloadingManager, "_reserve", lambda result, *_: result is None),
+    "held frame freed": (FramePool, "free", lambda _, pool, frames: pool._orphaned.any()),
+}
+RARE_PATHS = [
+    *_PROBES,
+    *(
+        f"abort while {s}"
+        for s in ("queued", "deferred", "loading", "running", "preempted", "storing")
+    ),
+    *(f"{d} {f}" for d in ("load", "store") for f in ("fail", "refuse", "late", "never")),
+    "copy-on-write",
+    "hit equal to the reference's",
+    "preemption",
+    "rejected draft",
+    "request id reused",
+    "request starved by quarantine",
+    "reset raised",
+    "reset with a copy in flight",
+    "sleep",
+    "poll",
+]
+
+
+def _counted(method, name, counts, reached):
+    @wraps(method)
+    def wrapper(*args):
+        result = method(*args)
+        reached[name] += bool(counts(result, *args))
+        return result
+
+    return wrapper
+
+
+@contextmanager
+def counting(reached):
+    with ExitStack() as stack:
+        for name, (owner, method, counts) in _PROBES.items():
+            wrapper = _counted(getattr(owner, method), name, counts, reached)
+            stack.enter_context(patch.object(owner, method, wrapper))
+        yield

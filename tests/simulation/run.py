@@ -1,0 +1,140 @@
+"""One seed: draws a scenario and its events, runs them, and checks the end."""
+
+import random
+
+from vllm.v1.request import RequestStatus
+
+from vllm_kv_offload_plugin.connector import compat
+
+from ..cache.invariants import unresumable_runs
+from . import invariants, probes
+from .copies import NEVER
+from .model import Script
+from .reference import Reference
+from .scenario import MAX_MODEL_LEN, STEP_S, draw
+from .world import World
+
+_LONGEST = MAX_MODEL_LEN - 12
+
+
+def run_seed(seed):
+    """Returns how often each rare path was reached."""
+    rng = random.Random(seed)
+    world = World(draw(rng), seed)
+    with world.running(), probes.counting(world.reached):
+        (_run_calm if world.s.calm else _run_troubled)(world, rng)
+        finish(world)
+    world.reached["rejected draft"] += world.model.rejected_drafts
+    world.reached["tokens loaded"] += sum(world.hits.values())
+    return +world.reached
+
+
+def finish(world):
+    world.drain()
+    invariants.check_drained(world)
+    stuck = world.reached["load never"] + world.reached["load late"]
+    assert stuck or not world.errors, "a cache fault failed a request"
+    world.reached["request starved by quarantine"] += len(world.errors)
+    world.timeline.pass_time(NEVER)
+    world.step(force=True)
+    world.drain()
+    invariants.check_empty(world)
+
+
+def _next_script(rng, earlier):
+    def text(length):
+        return [rng.randrange(3, 1000) for _ in range(length)]
+
+    kind = rng.choice(["fork", "fork", "repeat", "turn", "turn", "new"]) if earlier else "new"
+    prompt, identity = text(rng.randint(1, 70)), 0
+    if kind != "new":
+        base = rng.choice(earlier)
+        identity = base.identity if rng.random() < 0.9 else rng.randrange(4)
+        keep = {
+            "fork": rng.randint(1, base.prompt_length),
+            "repeat": base.prompt_length,
+            "turn": base.prompt_length + base.output_tokens,
+        }[kind]
+        prompt = base.tokens[:keep] + ([] if kind == "repeat" else text(rng.randint(1, 20)))
+    prompt = prompt[: _LONGEST - 1]
+    output_tokens = min(rng.choice([1, 2, 5, 9, 17, 30]), _LONGEST - len(prompt))
+    earlier.append(Script(prompt, output_tokens, identity, flavour=rng.choice([0, 0, 1])))
+    return earlier[-1]
+
+
+def _run_calm(world, rng):
+    s, scripts = world.s, []
+    # Drafts can jump past the moment at which the device has an answer's last window or state.
+    sparse = s.has("window") or s.has("chunked") or s.has("mamba")
+    exact = not (sparse and s.drafts)
+    reference = Reference(s, keeps_answers=exact)
+    for number in range(s.requests):
+        script = _next_script(rng, scripts)
+        request = world.submit(str(number), script)
+        world.drain()
+        assert world.reset()
+        hit, expected = world.hits[request], reference.hit(script)
+        if compat.RELEASE == "0.35" or not s.has("mamba"):
+            assert hit == expected if exact else hit >= expected, f"hit {hit}, not {expected}"
+        reference.record(script)
+        world.reached["hit equal to the reference's"] += hit == expected > 0
+    assert not unresumable_runs(world.halves[0].shared.cache)
+
+
+def _run_troubled(world, rng):
+    s, scripts = world.s, []
+    arrival_rate = rng.choice([0.1, 0.3, 0.9])
+    for _ in range(3000):
+        while len(scripts) < s.requests and rng.random() < arrival_rate:
+            _submit(world, rng, _next_script(rng, scripts), len(scripts))
+        if len(scripts) == s.requests and not world.scheduler.has_unfinished_requests():
+            return
+        if s.served or world.scheduler.has_unfinished_requests():
+            world.step()
+        else:
+            world.timeline.pass_time(STEP_S)
+        _disturb(world, rng)
+    raise AssertionError("hung: requests are still unfinished")
+
+
+def _submit(world, rng, script, number):
+    busy = {*world.scheduler.requests}.union(*(o.num_scheduled_tokens for o in world.in_flight))
+    retired = [request_id for request_id in world.requests if request_id not in busy]
+    request_id = str(number)
+    if retired and rng.random() < 0.3:
+        request_id = rng.choice(retired)
+        world.reached["request id reused"] += 1
+    params = {}
+    if rng.random() < 0.1:
+        params[rng.choice(["max_load_tokens", "max_offload_tokens"])] = rng.randrange(50)
+    world.submit(request_id, script, priority=rng.randrange(3), **params)
+
+
+def _disturb(world, rng):
+    rates = world.s.rates
+    live = [r for r in world.scheduler.requests.values() if not r.is_finished()]
+    if live and rng.random() < rates.get("abort", 0):
+        by_state = {_state(world, request): request for request in live}
+        state = rng.choice(sorted(by_state))
+        world.reached[f"abort while {state}"] += 1
+        world.abort(by_state[state].request_id)
+    # Idle engines get reset more often, as in a reinforcement-learning loop.
+    if rng.random() < rates.get("reset", 0) * (1 if live else 8):
+        if world.reset(connector=rng.random() < 0.4, running=rng.random() < 0.3):
+            world.reached["reset with a copy in flight"] += world.halves[0].is_busy
+    if rng.random() < rates.get("sleep", 0) * (1 if live else 8):
+        mode = rng.choice(["abort", "wait"]) if world.s.served else "abort"
+        world.sleep_and_wake(mode, reset_connector=rng.random() < 0.6)
+
+
+def _state(world, request):
+    half = world.halves[0]
+    tracked = half._requests[request.request_id]
+    if request.status == RequestStatus.RUNNING:
+        storing = any(source.owner is tracked.context for source in half.shared.pins._pinned)
+        return "storing" if storing else "running"
+    if request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
+        return "loading"
+    if tracked.deferred_since is not None:
+        return "deferred"
+    return "preempted" if request.status == RequestStatus.PREEMPTED else "queued"
