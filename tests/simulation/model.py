@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
-from vllm.v1.kv_cache_interface import get_reusable_prefix_length
+from vllm.v1 import kv_cache_interface as specs
 
 from .vllm_setup import layer_names, uses_checkpoints
 
@@ -147,10 +147,8 @@ class Model:
         """Some kernels also save the state at the prompt's last boundary, in passing."""
         if not uses_checkpoints(self.s) or start + 1 >= request.prefill_length:
             return
-        from vllm.v1.kv_cache_interface import is_mamba_prefill_checkpoint_valid
-
-        position = get_reusable_prefix_length(end, self.s.lookahead, self.hit_alignment)
-        if is_mamba_prefill_checkpoint_valid(start, end, position, self.hash_block, size, 1):
+        position = specs.get_reusable_prefix_length(end, self.s.lookahead, self.hit_alignment)
+        if specs.is_mamba_prefill_checkpoint_valid(start, end, position, self.hash_block, size, 1):
             block = table[(end - 1) // size - 1]
             if block:
                 writes.append((block, 0, request.script.values[position - 1]))

@@ -24,6 +24,9 @@ def run_seed(seed):
     with world.running(), probes.counting(world.reached):
         (_run_calm if world.s.calm else _run_troubled)(world, rng)
         finish(world)
+        if not world.s.calm:
+            _read_back(world, rng)
+    assert not world.reached["hit that could not be loaded"]
     world.reached["rejected draft"] += world.model.rejected_drafts
     world.reached["tokens loaded"] += sum(world.hits.values())
     return +world.reached
@@ -35,10 +38,21 @@ def finish(world):
     stuck = world.reached["load never"] + world.reached["load late"]
     assert stuck or not world.errors, "a cache fault failed a request"
     world.reached["request starved by quarantine"] += len(world.errors)
+    world.errors.clear()
     world.timeline.pass_time(NEVER)
     world.step(force=True)
     world.drain()
     invariants.check_empty(world)
+
+
+def _read_back(world, rng):
+    """Load what the run left in RAM, so that a bad store shows even if nobody asked for it."""
+    world.s.rates = {}
+    assert world.reset()
+    for number, script in enumerate(list(world.scripts.values())):
+        said = script.tokens[: script.prompt_length + rng.choice([0, script.output_tokens])]
+        world.submit(f"again {number}", Script(said, 1, script.identity), max_offload_tokens=0)
+    finish(world)
 
 
 def _next_script(rng, earlier):
@@ -68,12 +82,9 @@ def _run_calm(world, rng):
     sparse = s.has("window") or s.has("chunked") or s.has("mamba")
     exact = not (sparse and s.drafts)
     reference = Reference(s, keeps_answers=exact)
-    for number in range(s.requests):
+    for _ in range(s.requests):
         script = _next_script(rng, scripts)
-        request = world.submit(str(number), script)
-        world.drain()
-        assert world.reset()
-        hit, expected = world.hits[request], reference.hit(script)
+        hit, expected = world.serve(script), reference.hit(script)
         if compat.RELEASE == "0.35" or not s.has("mamba"):
             assert hit == expected if exact else hit >= expected, f"hit {hit}, not {expected}"
         reference.record(script)
@@ -114,7 +125,7 @@ def _disturb(world, rng):
     rates = world.s.rates
     live = [r for r in world.scheduler.requests.values() if not r.is_finished()]
     if live and rng.random() < rates.get("abort", 0):
-        by_state = {_state(world, request): request for request in live}
+        by_state = {state_of(world, request): request for request in live}
         state = rng.choice(sorted(by_state))
         world.reached[f"abort while {state}"] += 1
         world.abort(by_state[state].request_id)
@@ -127,7 +138,7 @@ def _disturb(world, rng):
         world.sleep_and_wake(mode, reset_connector=rng.random() < 0.6)
 
 
-def _state(world, request):
+def state_of(world, request):
     half = world.halves[0]
     tracked = half._requests[request.request_id]
     if request.status == RequestStatus.RUNNING:

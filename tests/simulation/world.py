@@ -24,7 +24,8 @@ from vllm.v1.request import Request, RequestStatus
 from vllm.v1.worker.gpu import kv_connector as runner_hooks
 
 from vllm_kv_offload_plugin import KVOffloadConnector
-from vllm_kv_offload_plugin.connector import ranks, worker
+from vllm_kv_offload_plugin.connector import compat, ranks, worker
+from vllm_kv_offload_plugin.connector.metrics import Stats
 
 from . import invariants, vllm_setup
 from .copies import Timeline
@@ -104,6 +105,7 @@ class World:
         self.started = False
         self.starting = threading.local()
         self.scripts, self.requests, self.hits, self.errors = {}, {}, {}, []
+        self.metrics = {}
         self.in_flight = deque()
         self._handed_out = []
         self._waiting_since = {}
@@ -125,8 +127,11 @@ class World:
                 stack.enter_context(patch.object(target, name, value, create=True))
             self._start()
             yield self
-            for connector in (self.scheduler.connector, *(rank.connector for rank in self.ranks)):
-                connector.shutdown()
+            self.shut_down()
+
+    def shut_down(self):
+        for connector in (self.scheduler.connector, *(rank.connector for rank in self.ranks)):
+            connector.shutdown()
 
     def _start(self):
         s = self.s
@@ -145,7 +150,7 @@ class World:
             _NO_GRAMMARS,
             block_size,
             kv_config.hash_block_size,
-            collect_stats=True,
+            **{"collect_stats" if compat.RELEASE == "0.35" else "log_stats": True},
         )
         self.pool = self.scheduler.kv_cache_manager.block_pool
         self._hasher = get_request_block_hasher(kv_config.hash_block_size, sha256, s.lookahead)
@@ -236,7 +241,7 @@ class World:
     def meanwhile(self):
         self.timeline.pass_time(self.rng.random() * STEP_S / (2 * len(self.ranks)))
 
-    def submit(self, request_id, script, priority=0, **params):
+    def submit(self, request_id, script, priority=0, images=None, **params):
         sampling = SamplingParams(
             max_tokens=script.output_tokens,
             ignore_eos=True,
@@ -249,6 +254,7 @@ class World:
             None,
             arrival_time=self.timeline.now,
             priority=priority,
+            mm_features=images,
             block_hasher=self._hasher,
             cache_salt="salt" if script.identity == 1 else None,
             lora_request=LoRARequest("lora", 1, f"/{script.identity}")
@@ -268,7 +274,9 @@ class World:
 
     def step(self, force=False):
         """One turn of vLLM's engine loop, which keeps several steps in flight where it can."""
-        scheduled = force or self.scheduler.should_schedule()
+        scheduled = (
+            force or getattr(self.scheduler, "should_schedule", self.scheduler.has_requests)()
+        )
         if scheduled:
             self._dispatch(self.scheduler.schedule())
         for rank in self.ranks:
@@ -293,6 +301,11 @@ class World:
                     block.ref_cnt or block.block_hash or block.block_id in self.pool._reuse_watchers
                 )
             ]
+        orders = output.kv_connector_metadata
+        for child in getattr(orders, "metadata", [orders]):
+            self.reached["hit that could not be loaded"] += any(
+                o.copies is None for o in child.loads
+            )
         # As between processes: workers must not see later changes to what they were sent.
         output.kv_connector_metadata = pickle.loads(pickle.dumps(output.kv_connector_metadata))
         self.reached["preemption"] += len(output.preempted_req_ids or ())
@@ -305,6 +318,10 @@ class World:
         output = self.in_flight.popleft()
         result = self._aggregator.aggregate([rank.take_output() for rank in self.ranks])
         by_client = self.scheduler.update_from_output(output, result)
+        for outputs in by_client.values():
+            stats = outputs.scheduler_stats and outputs.scheduler_stats.kv_connector_stats
+            if stats and not self.s.multi:
+                self.metrics = Stats(self.metrics).aggregate(Stats(stats)).data
         replies = [reply for outputs in by_client.values() for reply in outputs.outputs]
         self.errors += [r.request_id for r in replies if str(r.finish_reason) == "error"]
         if self.s.drafts and not self.s.async_scheduling:
@@ -322,6 +339,18 @@ class World:
 
     def drain(self):
         self.run_until(lambda: not self.has_work)
+
+    def serve(self, script, **params):
+        """Run one request on a wiped device, and return the tokens that were loaded for it."""
+        self.drain()
+        assert self.reset()
+        request = self.submit(f"alone {len(self.requests)}", script, **params)
+        self.drain()
+        assert request.num_output_tokens == script.output_tokens
+        return self.hits[request]
+
+    def total(self, metric):
+        return self.metrics.get(f"vllm:kv_offload_{metric}", 0)
 
     def generate(self):
         """Step as an in-process engine does: only while a request is unfinished."""

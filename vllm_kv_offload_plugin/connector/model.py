@@ -70,7 +70,9 @@ def describe_model(vllm_config: Any, kv_cache_config: Any, settings: Settings) -
     chunk_tokens = math.lcm(*block_tokens, _chunk_tokens(groups, settings))
     # The KV of this kind's answers depends on where the prompt ended, which no hash covers.
     has_gap = any(facts[group_id].manager_class is managers.RSWAManager for group_id in group_ids)
-    finest_stop = min([kv_cache_config.cache_hit_alignment_tokens, *(g.block_tokens for g in groups)])
+    finest_stop = min(
+        [kv_cache_config.cache_hit_alignment_tokens, *(g.block_tokens for g in groups)]
+    )
     return Model(
         KVLayout(groups, chunk_tokens),
         group_ids,

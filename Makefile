@@ -1,0 +1,48 @@
+# Needs uv. Each target installs what it needs into a virtual environment in this folder.
+export VLLM_NO_USAGE_STATS := 1
+# vLLM takes three times as long to import without its bytecode cache.
+unexport PYTHONDONTWRITEBYTECODE
+
+BIN := .venv/bin
+OLD_BIN := .venv-0.34/bin
+ENV := .venv/.installed
+OLD_ENV := .venv-0.34/.installed
+PYTEST := pytest -q --numprocesses 2 --dist loadfile
+
+define install
+	uv venv --quiet --allow-existing --python '>=3.11,<3.15' $(@D)
+	uv pip install --quiet --python $(@D) 'vllm==$(1).*' -e . -e examples/cpu-platform \
+		--group test --group lint
+	touch $@
+endef
+
+.PHONY: demo test quick lint soak mutants
+
+demo: $(ENV)
+	$(BIN)/python examples/demo.py
+
+test: $(ENV) $(OLD_ENV)
+	$(OLD_BIN)/$(PYTEST) tests/connector tests/simulation tests/engine/test_reload.py \
+		-k 'not fails_without and (not test_reload or mamba)'
+	$(BIN)/$(PYTEST)
+
+quick: $(ENV)
+	$(BIN)/$(PYTEST) -m 'not engine and not slow'
+
+lint: $(ENV)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+soak: $(ENV)
+	$(BIN)/python -m tests.simulation --seeds 20000
+
+mutants: $(ENV)
+	$(BIN)/python -m tests.simulation --mutants
+
+$(ENV): pyproject.toml examples/cpu-platform/pyproject.toml
+	$(call install,0.35)
+
+$(OLD_ENV): pyproject.toml examples/cpu-platform/pyproject.toml
+	$(call install,0.34)

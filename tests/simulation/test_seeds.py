@@ -1,0 +1,36 @@
+from collections import Counter
+
+import pytest
+
+from .mutants import MUTANTS, first_failure
+from .probes import RARE_PATHS
+from .run import run_seed
+
+# Every seed that has ever failed, whether the fault was the connector's or the simulator's.
+REGRESSIONS = [14, 139, 247, 340, 1716, 1747, 1857, 2576, 2628, 2680]
+CI_SEEDS = range(1000)
+
+
+def run(seed):
+    try:
+        return run_seed(seed)
+    except Exception as error:
+        error.add_note(f"Replay it: python -m tests.simulation --replay {seed}")
+        raise
+
+
+@pytest.mark.parametrize("seed", REGRESSIONS)
+def test_seed_that_once_failed(seed):
+    assert run(seed) == run(seed), "a seed must fix the whole run"
+
+
+@pytest.mark.slow
+def test_fixed_share_of_seeds_passes_and_reaches_every_rare_path():
+    reached = sum(map(run, CI_SEEDS), Counter())
+    assert [path for path in RARE_PATHS if not reached[path]] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("protection", MUTANTS)
+def test_simulator_fails_without(protection):
+    assert first_failure(protection) is not None

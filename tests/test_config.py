@@ -1,0 +1,99 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import vllm_kv_offload_plugin as plugin
+from vllm_kv_offload_plugin.config import ConfigError, Settings
+from vllm_kv_offload_plugin.spec import find_spec
+
+
+def parse(**values):
+    return Settings.parse({"cpu_bytes_to_use": 1 << 20, **values})
+
+
+@pytest.mark.parametrize(
+    ("value", "size"),
+    [
+        (1000, 1000),
+        (1e9, 10**9),
+        ("1e9", 10**9),
+        ("64GiB", 64 << 30),
+        (" 64 gib ", 64 << 30),
+        ("64Gi", 64 << 30),
+        ("1.5TB", 1_500_000_000_000),
+        ("0.5KiB", 512),
+        ("100B", 100),
+    ],
+)
+def test_sizes(value, size):
+    assert parse(cpu_bytes_to_use=value).cpu_bytes_to_use == size
+
+
+@pytest.mark.parametrize(
+    "value", [0, -1, 0.5, True, None, "", "lots", "64G", "1,5GB", float("inf"), float("nan"), [1]]
+)
+def test_bad_sizes(value):
+    with pytest.raises(ConfigError, match=r'cpu_bytes_to_use: .* is not a size.*"64GiB"'):
+        parse(cpu_bytes_to_use=value)
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        (
+            {"store_treshold": 2},
+            "'store_treshold' is not a setting. Did you mean 'store_threshold'?",
+        ),
+        ({"zzz": 2}, "The settings are: cpu_bytes_to_use, "),
+        ({"blocks_per_chunk": 2, "block_size": 64}, "both set the chunk size. Keep one"),
+        ({"blocks_per_chunk": 0}, "blocks_per_chunk: Input should be greater than or equal to 1"),
+        ({"store_threshold": True}, "store_threshold: expected a number"),
+        ({"eviction_policy": "fifo"}, "'lru'"),
+        ({"lookup_timeout_s": float("inf")}, "lookup_timeout_s: Input should be a finite number"),
+    ],
+)
+def test_bad_settings_name_the_cause_and_the_fix(values, message):
+    with pytest.raises(ConfigError, match=re.escape(message)):
+        parse(**values)
+
+
+def test_misspelt_required_setting():
+    with pytest.raises(ConfigError, match=r"is required.*Did you mean 'cpu_bytes_to_use'"):
+        Settings.parse({"cpu_bytes": 1})
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"spec_name": "Nope"}, "'Nope' is unknown. Choose one of: CPUOffloadingSpec"),
+        ({"spec_name": "A", "spec_module_path": "absent"}, "No module named 'absent'"),
+        ({"spec_name": "A", "spec_module_path": "json"}, "has no attribute 'A'"),
+        (
+            {"spec_name": "dumps", "spec_module_path": "json"},
+            "must be a subclass of OffloadingSpec",
+        ),
+    ],
+)
+def test_bad_specs(values, message):
+    with pytest.raises(ConfigError, match=message):
+        find_spec(parse(**values))
+
+
+def test_every_setting_is_documented():
+    manual = (Path(__file__).parents[1] / "docs/configuration.md").read_text()
+    table = manual.split("## Settings")[1].split("\n## ")[0]
+    assert set(re.findall(r"^\| `(\w+)` \|", table, re.MULTILINE)) == set(Settings.model_fields)
+
+
+def test_importing_the_package_imports_neither_torch_nor_vllm():
+    code = "import sys; from vllm_kv_offload_plugin import OffloadingSpec; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"torch", "vllm"} & set(modules)
+
+
+def test_public_names():
+    assert all(isinstance(getattr(plugin, name), type) for name in plugin.__all__)
+    assert plugin.OffloadingConnector.__name__ == "KVOffloadConnector"

@@ -1,0 +1,176 @@
+"""What every transfer handler must do. Subclass `HandlerContract`, and say how to make yours."""
+
+import random
+import threading
+import time
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from vllm_kv_offload_plugin.transfer.handler import Copy
+from vllm_kv_offload_plugin.transfer.pages import DevicePages
+from vllm_kv_offload_plugin.transfer.pool import HostPool
+from vllm_kv_offload_plugin.transfer.proof import open_proven_handler
+
+BLOCKS = 12
+
+
+def layers_outermost(device):
+    return [list(torch.empty(3, BLOCKS, 2, 16, 8, dtype=torch.float16, device=device))]
+
+
+def blocks_outermost(device):
+    return [list(torch.empty(BLOCKS, 3, 2, 16, 8, dtype=torch.bfloat16, device=device).unbind(1))]
+
+
+def heads_outermost(device):
+    return [[layer.transpose(0, 1) for layer in torch.empty(2, 4, BLOCKS, 16, 8, device=device)]]
+
+
+def kernel_blocks_with_padding(device):
+    return [[torch.empty(BLOCKS * 4, 80, device=device)[:, :64].unflatten(1, (1, 8, 8))]]
+
+
+def overlaid_groups_of_unequal_pages(device):
+    raw = torch.empty(2, BLOCKS, 6000, dtype=torch.uint8, device=device)
+    attention = [layer[:, :4096].view(torch.float16) for layer in raw]
+    return [[*attention, attention[0]], [raw[0, :, :1001]], []]  # One alias, and one empty group.
+
+
+def side_buffers(device):
+    index = torch.empty(BLOCKS, 16, 3, dtype=torch.uint8, device=device)
+    scales = torch.empty(BLOCKS, 16, device=device)
+    return [[torch.empty(BLOCKS, 16, 64, device=device).to(torch.float8_e4m3fn), index, scales]]
+
+
+def large_pages(device):
+    return [list(torch.empty(2, BLOCKS, 8, 16, 256, dtype=torch.float16, device=device))]
+
+
+LAYOUTS = [
+    layers_outermost,
+    blocks_outermost,
+    heads_outermost,
+    kernel_blocks_with_padding,
+    overlaid_groups_of_unequal_pages,
+    side_buffers,
+    large_pages,
+]
+
+
+def storages(pages):
+    found = {t.untyped_storage().data_ptr(): t for group in pages.layers for t in group}
+    return [
+        torch.empty(0, dtype=torch.uint8, device=t.device).set_(t.untyped_storage())
+        for t in found.values()
+    ]
+
+
+def scramble(pages):
+    for storage in storages(pages):
+        storage.copy_(torch.randint(256, storage.shape, dtype=torch.uint8))
+
+
+def raw(layer):
+    return layer.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[layer.element_size()])
+
+
+def make_cache(layout, device, parts=1):
+    """A block of the largest group takes about `parts` frames."""
+    torch.manual_seed(0)
+    pages = DevicePages(layout(device), BLOCKS, device)
+    frame_bytes = -(-max(pages.block_bytes) // (16 * parts)) * 16
+    block_frames = [max(-(-size // frame_bytes), 1) for size in pages.block_bytes]
+    scramble(pages)
+    return pages, HostPool(BLOCKS * sum(block_frames), frame_bytes, block_frames)
+
+
+def wait_for(handler, count=1):
+    results, deadline = [], time.monotonic() + 60
+    while len(results) < count:
+        assert time.monotonic() < deadline, "a job was never reported"
+        results += handler.poll()
+        time.sleep(0.0005)
+    return results
+
+
+class Bench(NamedTuple):
+    pages: DevicePages
+    pool: HostPool
+    handler: object
+
+
+class HandlerContract:
+    device = torch.device("cpu")
+    handler_class: type
+
+    @pytest.fixture
+    def open_bench(self):
+        handlers = []
+
+        def open_bench(layout, parts=1):
+            pages, pool = make_cache(layout, self.device, parts)
+            handlers.append(self.handler_class(pages, pool))
+            return Bench(pages, pool, handlers[-1])
+
+        yield open_bench
+        for handler in handlers:
+            handler.shutdown()
+
+    @pytest.mark.parametrize("scattered", [False, True])
+    @pytest.mark.parametrize("parts", [1, 3])
+    @pytest.mark.parametrize("layout", LAYOUTS)
+    def test_blocks_come_back_and_nothing_else_changes(self, open_bench, layout, parts, scattered):
+        pages, pool, handler = open_bench(layout, parts)
+        sources, targets, frames = [*range(BLOCKS)], [*range(BLOCKS)], [*range(len(pool.frames))]
+        shuffler = random.Random(0)
+        for items in (sources, targets, frames) if scattered else ():
+            shuffler.shuffle(items)
+        targets = targets[2:] + targets[:2]
+        stores, loads = [], []
+        for group in (g for g, size in enumerate(pages.block_bytes) if size):
+            taken = [frames.pop(0) for _ in range(4 * pool.block_frames[group])]
+            stores.append(Copy(group, sources[4 * group : 4 * group + 4], taken))
+            loads.append(Copy(group, targets[4 * group : 4 * group + 4], taken))
+        stored = [[raw(t)[c.block_ids].cpu() for t in pages.layers[c.group]] for c in stores]
+        handler.store(7, stores)
+        assert [(r.job_id, r.error) for r in wait_for(handler)] == [(7, None)]
+        assert not pool.frames[frames].any(), "a frame of no copy was written"
+
+        def expected_after_load():
+            before = [storage.clone() for storage in storages(pages)]
+            for copy, contents in zip(loads, stored, strict=True):
+                for layer, content in zip(pages.layers[copy.group], contents, strict=True):
+                    raw(layer)[copy.block_ids] = content.to(self.device)
+            after = [storage.cpu().clone() for storage in storages(pages)]
+            for storage, original in zip(storages(pages), before, strict=True):
+                storage.copy_(original)
+            return after
+
+        scramble(pages)
+        expected = expected_after_load()
+        handler.load(8, loads)
+        assert [(r.job_id, r.error) for r in wait_for(handler)] == [(8, None)]
+        assert all(s.cpu().equal(e) for s, e in zip(storages(pages), expected, strict=True))
+
+    def test_each_job_is_reported_once(self, open_bench):
+        _, _, handler = open_bench(layers_outermost)
+        for job_id in range(BLOCKS):
+            submit = handler.load if job_id % 3 == 0 else handler.store
+            submit(job_id, [Copy(0, [job_id], [job_id])])
+        results = wait_for(handler, BLOCKS)
+        assert sorted(result.job_id for result in results) == [*range(BLOCKS)]
+        assert all(result.seconds > 0 for result in results)
+        assert handler.poll() == []
+
+    @pytest.mark.parametrize("layout", LAYOUTS)
+    def test_proof_passes_and_leaves_the_cache_as_it_was(self, layout):
+        pages, pool = make_cache(layout, self.device)
+        before = [storage.clone() for storage in storages(pages)]
+        threads = set(threading.enumerate())
+        handler = open_proven_handler(self.handler_class, pages, pool)
+        handler.shutdown()
+        assert type(handler) is self.handler_class
+        assert all(s.equal(b) for s, b in zip(storages(pages), before, strict=True))
+        assert set(threading.enumerate()) <= threads, "shutdown left a thread"
