@@ -184,3 +184,12 @@ def test_inside_multi_connector(start, place):
     world.fates["load"].append("fail")
     world.serve(ask(50))
     assert not world.errors
+
+
+def test_load_is_not_offered_again_after_another_connectors_has_failed(start):
+    world = start("full", multi="first", device_blocks=21)
+    stored(world, ask(120))
+    world.fates["load"].append("fail")
+    request = world.submit("large", ask(120))
+    world.drain()
+    assert request.status == RequestStatus.FINISHED_LENGTH_CAPPED

@@ -117,6 +117,12 @@ def test_request_that_runs_through_a_reset_stores_nothing_after_it(start):
     request = world.submit("running", script)
     world.run_until(lambda: request.num_output_tokens > 5)
     assert not world.reset(connector=True)  # The device refuses, but RAM is emptied.
+    later = world.submit("later", ask(50), max_offload_tokens=0)
+    world.step()
+    tables = [
+        world.scheduler.kv_cache_manager.get_block_ids(r.request_id) for r in (request, later)
+    ]
+    assert not set(tables[0][0]) & set(tables[1][0]), "it hit on the old KV, and might store that"
     assert world.serve(next_turn(script)) == 0
 
 

@@ -131,8 +131,8 @@ def _disturb(world, rng):
         world.abort(by_state[state].request_id)
     # Idle engines get reset more often, as in a reinforcement-learning loop.
     if rng.random() < rates.get("reset", 0) * (1 if live else 8):
-        if world.reset(connector=rng.random() < 0.4, running=rng.random() < 0.3):
-            world.reached["reset with a copy in flight"] += world.halves[0].is_busy
+        success = world.reset(connector=rng.random() < 0.4, running=rng.random() < 0.3)
+        world.reached["reset with a copy in flight"] += success and world.halves[0].is_busy
     if rng.random() < rates.get("sleep", 0) * (1 if live else 8):
         mode = rng.choice(["abort", "wait"]) if world.s.served else "abort"
         world.sleep_and_wake(mode, reset_connector=rng.random() < 0.6)

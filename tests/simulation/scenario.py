@@ -4,6 +4,8 @@ import math
 import random
 from dataclasses import dataclass, field
 
+from vllm_kv_offload_plugin.connector import compat
+
 MAX_MODEL_LEN = 160
 STEP_S = 0.01
 LOOKUP_TIMEOUT_S = 6 * STEP_S
@@ -146,6 +148,8 @@ def _draw_groups(rng, pp):
             layers[rng.randrange(pp)] = 0
         span = {"window": rng.choice([3, 8, 13, 24]), "chunked": rng.choice([16, 24])}.get(kind, 0)
         width = rng.choice([2, 8, 40] if kind == "mamba" else [1, 2, 5])
+        if "mamba" in kinds and compat.mislabels_mamba_states(max(sizes), block):
+            block = max(sizes)
         groups.append(Group(kind, block, width, span, tuple(layers)))
     return groups
 

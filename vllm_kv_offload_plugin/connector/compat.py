@@ -54,6 +54,11 @@ def group_facts(group: Any) -> GroupFacts:
     )
 
 
+def mislabels_mamba_states(mamba_block: int, smallest_block: int) -> bool:
+    """0.34 ends prefill steps on the smallest block, and may cache a mid-block state as whole."""
+    return RELEASE == "0.34" and smallest_block < mamba_block
+
+
 def holds_decode_state(manager: Any, request: Any, processed: int, tokens: int) -> bool:
     """Whether a Mamba table's block that ends at `tokens`, past the prompt, has that state."""
     if RELEASE == "0.34":

@@ -137,9 +137,8 @@ class _LoadJob(Job):
             manager.complete_load(slots, tracked.context, success=success or self.blameless)
         if not success:
             shared.tally.add(metrics.LOAD_FAILURES)
-            # vLLM looks the request up again. It recomputes, whatever RAM holds by then.
-            tracked.max_load_tokens = 0
             self._loads.forget_load(tracked)
+        del self.tracked  # A stuck job may stay for ever, and must not keep the request alive.
 
     def quarantine(self) -> None:
         self._shared.pins.quarantine(self.targets)

@@ -132,6 +132,13 @@ def _idle_reason(vllm_config: Any, groups: Sequence[KVGroup], chunk_tokens: int)
         return "this model has no KV cache that a prefix can be resumed from"
     if _has_mamba(groups) and not vllm_config.cache_config.enable_prefix_caching:
         return "vLLM keeps no Mamba state to store unless --enable-prefix-caching is on"
+    smallest = min(group.block_tokens for group in groups)
+    for group in groups:
+        if group.kind is Kind.MAMBA and compat.mislabels_mamba_states(group.block_tokens, smallest):
+            raise ConfigError(
+                f"KV offloading can't serve this Mamba hybrid on vLLM {compat.RELEASE}, which may "
+                "cache a wrong state when another group has smaller blocks. Upgrade vLLM."
+            )
     if chunk_tokens >= (max_len := vllm_config.model_config.max_model_len):
         raise ConfigError(
             f"A chunk of {chunk_tokens} tokens fits in no request of at most {max_len}, so nothing "

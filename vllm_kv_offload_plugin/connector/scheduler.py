@@ -81,6 +81,10 @@ class SchedulerHalf:
     def lookup(self, request: Any, device_tokens: int) -> int | None:
         tracked = self._requests[request.request_id]
         self.shared.cache.now = self._clock()
+        if tracked.admitted and not tracked.has_run:
+            # A load has failed, maybe another connector's. vLLM would count its reservation
+            # against a second load, for ever if the two don't fit together.
+            tracked.max_load_tokens = 0
         # A failed load, or a reset of running requests, takes its blocks without another notice.
         self._release(tracked)
         if self.shared.pins.quarantined_blocks and self._steps_aside(tracked):
@@ -155,9 +159,9 @@ class SchedulerHalf:
             if request_id in due and computed + scheduled[request_id] >= due[request_id]:
                 self._stores.advance(self._requests[request_id], scheduled[request_id])
         for new in output.scheduled_new_reqs:
+            tracked = self._requests[new.req_id]
+            tracked.has_run = True
             if new.req_id in due:
-                tracked = self._requests[new.req_id]
-                tracked.has_run = True
                 self._stores.advance(tracked, scheduled[new.req_id])
         loads, stores = self._loads.orders, self._stores.take_orders()
         if not loads and not stores:
@@ -205,6 +209,10 @@ class SchedulerHalf:
         self.shared.cache.reset()
         # Requests that keep their blocks hold KV from before the reset, and must not store it.
         self._stores.due.clear()
+        pool = self.shared.device.block_pool
+        if pool.get_num_free_blocks() < pool.num_gpu_blocks - 1:
+            # The device's own reset has failed. Its hits would bring the old KV back into RAM.
+            pool.evict_blocks(set(range(1, pool.num_gpu_blocks)))
         for manager in self.shared.managers:
             manager.reset()
 
