@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from .connector.connector import KVOffloadConnector
     from .connector.connector import KVOffloadConnector as OffloadingConnector
     from .spec import OffloadingSpec
+    from .storage.tier import Record, Tier, TierSettings
     from .transfer.handler import Copy, CopyResult, TransferHandler
 
 __all__ = [
@@ -22,7 +23,10 @@ __all__ = [
     "OffloadingConnector",
     "OffloadingManager",
     "OffloadingSpec",
+    "Record",
     "ReqContext",
+    "Tier",
+    "TierSettings",
     "TransferHandler",
 ]
 
@@ -33,6 +37,9 @@ _HOMES = {
     "OffloadingManager": ".cache.manager",
     "OffloadingSpec": ".spec",
     "ReqContext": ".cache.context",
+    "Record": ".storage.tier",
+    "Tier": ".storage.tier",
+    "TierSettings": ".storage.tier",
     "TransferHandler": ".transfer.handler",
 }
 

@@ -60,8 +60,12 @@ class Settings(StrictSettings):
     store_threshold: Count = Field(0, ge=0)
     max_tracker_size: Count = Field(64_000, ge=1)
     offload_prompt_only: bool = False
-    lookup_timeout_s: Seconds = Field(2.0, ge=0)
+    lookup_timeout_s: Seconds = Field(5.0, ge=0)
     transfer_timeout_s: Seconds = Field(30.0, gt=0)
+    secondary_tiers: list[dict[str, Any]] = Field(default_factory=list, repr=False)
+    probe_timeout_s: Seconds = Field(0.5, gt=0)
+    load_or_recompute: bool = True
+    weights_are_fixed: bool = False
     spec_name: str = "CPUOffloadingSpec"
     spec_module_path: str | None = Field(None, min_length=1)
     spec_options: dict[str, Any] = Field(default_factory=dict)

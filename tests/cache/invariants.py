@@ -33,6 +33,7 @@ def check_cache(cache):
     assert len(owned) == len(set(owned)) == pool.total, "a frame is lost, or has two owners"
     assert not (pool._holders and pool._holds[list(pool._free)].any()), "a held frame is free"
     assert pending == sum(len(s.blocks) for s in cache.filling if cache.is_current(s.lease))
+    assert index.used_chunks == sum(run.length for run in runs if run.users)
     assert index.known_chunks == sum(run.length for run in runs)
     assert index.resident_chunks == sum(run.resident for run in runs)
 

@@ -14,8 +14,7 @@ from .. import conftest  # noqa: F401  It selects the CPU platform.
 
 # isort: split
 from .probes import RARE_PATHS
-from .run import run_seed
-from .scenario import draw
+from .run import run_seed, scenario_of
 
 
 def _try_seed(seed):
@@ -53,7 +52,7 @@ def main():
     parser.add_argument("--mutants", action="store_true", help="take each protection out in turn")
     args = parser.parse_args()
     if args.replay is not None:
-        print(draw(random.Random(args.replay)))
+        print(scenario_of(args.replay, random.Random(args.replay)))
         print(dict(run_seed(args.replay)))
         return True
     logging.disable(logging.WARNING)

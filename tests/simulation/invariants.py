@@ -1,5 +1,7 @@
 """What must hold after every step, and at the end."""
 
+from vllm_kv_offload_plugin.connector.tiers.prefetch import _ReadJob
+
 from ..cache.invariants import check_cache, check_idle_cache
 
 
@@ -21,6 +23,8 @@ def check_step(world):
         for entry in shared.ledger._entries.values():
             if entry.unreported:
                 in_jobs.update(store.slots for store in getattr(entry.job, "_stores", ()))
+                if isinstance(entry.job, _ReadJob):
+                    in_jobs.update(entry.job.slots)
         assert in_jobs == shared.cache.filling, "a slot is being filled by no job"
         live = {i for i, r in world.scheduler.requests.items() if not r.is_finished()}
         assert half._requests.keys() == live
@@ -38,6 +42,10 @@ def check_drained(world):
         assert not (half._requests or half._stores.due or half._loads._loaders or half.is_busy)
         assert not (shared.pins._pinned or shared.pins._pinned_blocks or shared.pins._unmoved)
         assert not (shared.cache.leases or shared.cache.filling)
+        prefetches, backups = half._tiers._prefetches, half._tiers._backups
+        assert not (prefetches._all or prefetches._new or prefetches._awaiting_room)
+        assert not (prefetches._held_frames or backups._prefilling)
+        assert not any(queue.jobs or queue.held_frames for queue in backups._queues)
 
 
 def check_empty(world):
@@ -49,4 +57,5 @@ def check_empty(world):
         assert not (half.shared.ledger._entries or half.shared.quarantined_frames)
     for worker in _workers(world):
         assert not (worker._running or worker._stalled or worker._reports)
+        assert not worker._tiers or all(runner.is_idle for runner in worker._tiers._runners)
     assert not world._aggregator._recv_remaining_count

@@ -66,11 +66,10 @@ class Model:
     def __init__(self, scenario, rng, hash_block, hit_alignment):
         self.s, self.rng = scenario, rng
         self.hash_block, self.hit_alignment = hash_block, hit_alignment
-        self.version = 0
         self.running = {}
         self.rejected_drafts = 0
 
-    def plan(self, output, scripts, handed_out):
+    def plan(self, output, scripts, handed_out, weights):
         for new in output.scheduled_new_reqs:
             self.running[new.req_id] = _Running(
                 scripts[new.req_id],
@@ -82,7 +81,7 @@ class Model:
         for request_id, added in zip(cached.req_ids, cached.new_block_ids, strict=True):
             for table, blocks in zip(self.running[request_id].tables, added or (), strict=False):
                 table += blocks
-        work = Work(self.version, handed_out)
+        work = Work(weights, handed_out)
         for request_id, count in output.num_scheduled_tokens.items():
             drafts = output.scheduled_spec_decode_tokens.get(request_id, ())
             work.sampled[request_id] = self._run(self.running[request_id], count, drafts, work)

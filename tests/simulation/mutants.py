@@ -14,7 +14,11 @@ from vllm_kv_offload_plugin.connector.loads import Loads, _LoadJob
 from vllm_kv_offload_plugin.connector.pins import Pins
 from vllm_kv_offload_plugin.connector.scheduler import SchedulerHalf
 from vllm_kv_offload_plugin.connector.stores import Stores, _StoreJob
+from vllm_kv_offload_plugin.connector.tiers.prefetch import _ReadJob
+from vllm_kv_offload_plugin.connector.tiers.state import TierJob
+from vllm_kv_offload_plugin.connector.tiers.worker import TierWorker
 from vllm_kv_offload_plugin.connector.worker import WorkerHalf
+from vllm_kv_offload_plugin.storage import record
 
 from .run import run_seed
 
@@ -63,6 +67,18 @@ MUTANTS = {
     "sparing busy frames in a reset": Mutant(HostCache.reset, "in self.filling", "in ()"),
     "emptying RAM in a reset": Mutant(SchedulerHalf.reset, "self.shared.cache.reset()", "pass"),
     "never evicting what is in use": Mutant(index._is_candidate, " and not run.users", ""),
+    "verifying records": Mutant(
+        record.is_intact, "return stored_size", "return True or stored_size"
+    ),
+    "taking only what all ranks have read": Mutant(_ReadJob.finish, "min((d.", "max((d."),
+    "quarantine of a tier's frames": Mutant(
+        TierJob.quarantine,
+        "self.board.shared.quarantine(self.slots)",
+        "self.end_quarantine = lambda: None",
+    ),
+    "a new fingerprint after a reset": Mutant(
+        TierWorker.start, "orders.weights_may_differ", "False"
+    ),
     "agreement of all groups": Mutant(lookup.longest_expected, "end == proposed", "True"),
     "draining before sleep": Mutant(
         KVOffloadConnector.unregister_kv_caches, "self._worker.drain()", "pass"

@@ -10,6 +10,11 @@ from vllm_kv_offload_plugin.cache.manager import OffloadingManager
 from vllm_kv_offload_plugin.connector.loads import Loads, _LoadJob
 from vllm_kv_offload_plugin.connector.pins import Pins
 from vllm_kv_offload_plugin.connector.stores import Stores, _StoreJob
+from vllm_kv_offload_plugin.connector.tiers.backup import Backups
+from vllm_kv_offload_plugin.connector.tiers.prefetch import Prefetches, _ReadJob
+from vllm_kv_offload_plugin.connector.tiers.state import TierJob
+from vllm_kv_offload_plugin.storage import record
+from vllm_kv_offload_plugin.storage.health import Health
 
 # Name: (class, method, whether a call with this result and these arguments counts).
 _PROBES = {
@@ -28,6 +33,13 @@ _PROBES = {
     "Mamba state gone": (Stores, "_state", lambda result, *_: not result),
     "eviction": (Index, "make_room", lambda _, index, *args: index.evicted_chunks),
     "no room for a store": (OffloadingManager, "_reserve", lambda result, *_: result is None),
+    "tier read verified": (_ReadJob, "finish", lambda _, job, ok: ok and job.size),
+    "bad record": (record, "is_intact", lambda intact, *_: not intact),
+    "tier job quarantined": (TierJob, "quarantine", lambda *_: True),
+    "tier paused": (Health, "allows", lambda allowed, *_: not allowed),
+    "tier tried again": (Health, "allows", lambda allowed, health, _: allowed and not health.is_up),
+    "prefetch waited for room": (Prefetches, "_read", lambda sent, *_: not sent),
+    "backup waited for its stores": (Backups, "_send", lambda sent, *_: not sent),
     "held frame freed": (FramePool, "free", lambda _, pool, frames: pool._orphaned.any()),
 }
 RARE_PATHS = [
@@ -36,7 +48,11 @@ RARE_PATHS = [
         f"abort while {s}"
         for s in ("queued", "deferred", "loading", "running", "preempted", "storing")
     ),
-    *(f"{d} {f}" for d in ("load", "store") for f in ("fail", "refuse", "late", "never")),
+    *(
+        f"{d} {f}"
+        for d in ("load", "store", "probe", "read", "write")
+        for f in ("fail", "refuse", "late", "never")
+    ),
     "copy-on-write",
     "hit equal to the reference's",
     "preemption",

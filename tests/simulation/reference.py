@@ -2,7 +2,8 @@
 
 
 class Reference:
-    def __init__(self, s, keeps_answers):
+    def __init__(self, s, keeps_answers, sees_forks):
+        self.sees_forks = sees_forks
         self.s = s
         self.keeps_answers = keeps_answers
         self.groups = [group for group in s.groups if group.kind != "ring"]
@@ -43,7 +44,11 @@ class Reference:
             known += chunk
         self._learn(script, prompt_end)
         points = {self._floor(script.prompt_length - 1)}
-        if known and len(self.continuations.get(self._chunk_key(script, known), ())) > 1:
+        if (
+            self.sees_forks
+            and known
+            and len(self.continuations.get(self._chunk_key(script, known), ())) > 1
+        ):
             points.add(known)
         self._learn(script, answer_end)
         if self.keeps_answers:

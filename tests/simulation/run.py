@@ -11,21 +11,29 @@ from . import invariants, probes
 from .copies import NEVER
 from .model import Script
 from .reference import Reference
-from .scenario import MAX_MODEL_LEN, STEP_S, draw
+from .scenario import MAX_MODEL_LEN, STEP_S, draw, draw_tiers
+from .tiers import damage
 from .world import World
 
 _LONGEST = MAX_MODEL_LEN - 12
 
 
+def scenario_of(seed, rng):
+    scenario = draw(rng)
+    draw_tiers(random.Random(f"tiers {seed}"), scenario)
+    return scenario
+
+
 def run_seed(seed):
     """Returns how often each rare path was reached."""
     rng = random.Random(seed)
-    world = World(draw(rng), seed)
+    world = World(scenario_of(seed, rng), seed)
     with world.running(), probes.counting(world.reached):
         (_run_calm if world.s.calm else _run_troubled)(world, rng)
         finish(world)
         if not world.s.calm:
-            _read_back(world, rng)
+            for _ in range(1 + bool(world.s.tiers)):
+                _read_back(world, rng)
     assert not world.reached["hit that could not be loaded"]
     world.reached["rejected draft"] += world.model.rejected_drafts
     world.reached["tokens loaded"] += sum(world.hits.values())
@@ -47,8 +55,10 @@ def finish(world):
 
 def _read_back(world, rng):
     """Load what the run left in RAM, so that a bad store shows even if nobody asked for it."""
-    world.s.rates = {}
-    assert world.reset()
+    from_tiers = bool(world.s.tiers) and rng.random() < 0.7
+    if not from_tiers:
+        world.s.rates = {}
+    assert world.reset(connector=from_tiers, new_weights=False)
     for number, script in enumerate(list(world.scripts.values())):
         said = script.tokens[: script.prompt_length + rng.choice([0, script.output_tokens])]
         world.submit(f"again {number}", Script(said, 1, script.identity), max_offload_tokens=0)
@@ -81,9 +91,11 @@ def _run_calm(world, rng):
     # Drafts can jump past the moment at which the device has an answer's last window or state.
     sparse = s.has("window") or s.has("chunked") or s.has("mamba")
     exact = not (sparse and s.drafts)
-    reference = Reference(s, keeps_answers=exact)
+    reference = Reference(s, keeps_answers=exact, sees_forks=not s.tiers)
     for _ in range(s.requests):
         script = _next_script(rng, scripts)
+        if s.tiers:  # The tier alone must give the same hits.
+            assert world.reset(connector=True, new_weights=False)
         hit, expected = world.serve(script), reference.hit(script)
         if compat.RELEASE == "0.35" or not s.has("mamba"):
             assert hit == expected if exact else hit >= expected, f"hit {hit}, not {expected}"
@@ -129,6 +141,10 @@ def _disturb(world, rng):
         state = rng.choice(sorted(by_state))
         world.reached[f"abort while {state}"] += 1
         world.abort(by_state[state].request_id)
+    if world.s.tiers and rng.random() < rates.get("damage", 0):
+        damage(rng, rng.choice(world.stores))
+    if world.s.tiers and not live and rng.random() < rates.get("empty RAM", 0):
+        world.reset(connector=True, new_weights=False)
     # Idle engines get reset more often, as in a reinforcement-learning loop.
     if rng.random() < rates.get("reset", 0) * (1 if live else 8):
         success = world.reset(connector=rng.random() < 0.4, running=rng.random() < 0.3)

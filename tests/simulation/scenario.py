@@ -56,6 +56,8 @@ class Scenario:
     multi: str | None = None
     """Our place in a MultiConnector: first or second."""
     settings: dict = field(default_factory=dict)
+    tiers: list[dict] = field(default_factory=list)
+    tier_steps: float = 0.0
 
     calm: bool = False
     """One request at a time, no faults and room for all: hits must equal the reference's."""
@@ -100,6 +102,7 @@ _MIXES = [
 ]
 _EVENTS = {"abort": 0.06, "reset": 0.03, "sleep": 0.015}
 _FAULTS = {"fail": 0.12, "refuse": 0.04, "late": 0.06, "never": 0.04}
+_TIER_EVENTS = {"damage": 0.3, "empty RAM": 0.5}
 
 
 def draw(rng: random.Random) -> Scenario:
@@ -134,6 +137,20 @@ def draw(rng: random.Random) -> Scenario:
     if not s.calm:
         _draw_trouble(rng, s)
     return s
+
+
+def draw_tiers(rng, s):
+    """From a generator of its own, so that a seed's other draws stay what they were."""
+    if rng.random() < 0.5:
+        return
+    if s.calm:
+        s.tiers, s.tier_steps = [{}], 0.5
+        return
+    for _ in range(rng.choice([1, 1, 2])):
+        mode = rng.choice(["readwrite"] * 8 + ["read", "write"])
+        s.tiers.append({"tokens": rng.choice([0, 0, 32]), "access_mode": mode})
+    s.tier_steps = rng.choice([0, 0.5, 2, 5])
+    s.rates |= {name: rate for name, rate in _TIER_EVENTS.items() if rng.random() < 0.5}
 
 
 def _draw_groups(rng, pp):

@@ -93,6 +93,7 @@ def _transfer_config(s, settings):
         extra = {
             "cpu_bytes_to_use": s.host_bytes,
             "lookup_timeout_s": LOOKUP_TIMEOUT_S,
+            "probe_timeout_s": LOOKUP_TIMEOUT_S / 2,
             "transfer_timeout_s": TRANSFER_TIMEOUT_S,
         }
         return {

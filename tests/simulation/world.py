@@ -6,6 +6,7 @@ import threading
 from collections import Counter, deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -24,13 +25,17 @@ from vllm.v1.request import Request, RequestStatus
 from vllm.v1.worker.gpu import kv_connector as runner_hooks
 
 from vllm_kv_offload_plugin import KVOffloadConnector
-from vllm_kv_offload_plugin.connector import compat, ranks, worker
+from vllm_kv_offload_plugin.connector import compat, ranks, startup, worker
 from vllm_kv_offload_plugin.connector.metrics import Stats
+from vllm_kv_offload_plugin.storage import runner
+from vllm_kv_offload_plugin.storage.adapters import AdapterFingerprints
+from vllm_kv_offload_plugin.storage.catalog import Namespace
 
 from . import invariants, vllm_setup
 from .copies import Timeline
 from .model import Device, Model
 from .scenario import LOOKUP_TIMEOUT_S, STEP_S
+from .tiers import SimulatedThreads
 
 _NO_GRAMMARS = SimpleNamespace(
     accept_tokens=lambda request, tokens: True,
@@ -100,7 +105,11 @@ class World:
         self.timeline = Timeline()
         self.reached = Counter()
         self.moved_blocks = Counter()
-        self.fates = {"load": deque(), "store": deque()}
+        self.stores = [{} for _ in scenario.tiers]
+        """What each tier holds."""
+        self.tier_calls, self.tier_fate = [], None
+        self.weights, self.lora_content = 0, b"first"
+        self.fates = {kind: deque() for kind in ("load", "store", "probe", "read", "write")}
         """What becomes of the next copies, for tests that direct them."""
         self.started = False
         self.starting = threading.local()
@@ -118,6 +127,11 @@ class World:
                 (KVOffloadConnector, "_clock", staticmethod(clock.monotonic)),
                 (KVOffloadConnector, "supports_transfer_polling", self.s.polling),
                 (worker, "time", clock),
+                (runner, "time", clock),
+                (runner, "Threads", lambda name, count: SimulatedThreads(self, name)),
+                (runner.TierRunner, "_yield_to_reads", lambda runner: None),
+                (AdapterFingerprints, "of", lambda _, lora: self.lora_content if lora else b""),
+                (startup, "Identity", lambda *args: partial(self._namespace, args[-1])),
                 (ranks, "find_peers", lambda: self.starting.peers),
                 (runner_hooks, "time", clock),
                 (runner_hooks, "get_kv_transfer_group", lambda: self.starting.connector),
@@ -139,6 +153,11 @@ class World:
             "spec_name": "SimulatedSpec",
             "spec_module_path": "tests.simulation.copies",
             "spec_options": {"world": self},
+            "secondary_tiers": [
+                {"type": "SimulatedTier", "module_path": "tests.simulation.tiers"}
+                | {"world": self, "position": position, **tier}
+                for position, tier in enumerate(s.tiers)
+            ],
         }
         self.config = vllm_setup.vllm_config(s, settings)
         self.ranks = [Rank(self, rank) for rank in range(s.tp * s.pp)]
@@ -163,6 +182,9 @@ class World:
         self._shake_hands()
         self._observe_engine()
         self.started = True
+
+    def _namespace(self, rank):
+        return Namespace(bytes(32), f"{self.weights} {rank}".encode())
 
     def _register_workers(self):
         """Workers meet in a collective call here, so this alone needs a thread for each."""
@@ -232,7 +254,7 @@ class World:
             return self.fates[direction].popleft()
         for fate in ("fail", "refuse", "late", "never"):
             # Loads are far fewer than stores.
-            rate = self.s.rates.get(fate, 0) * (2 if direction == "load" else 0.5)
+            rate = self.s.rates.get(fate, 0) * (2 if direction in ("load", "read") else 0.5)
             if self.rng.random() < rate / len(self.ranks):
                 self.reached[f"{direction} {fate}"] += 1
                 return fate
@@ -291,7 +313,7 @@ class World:
         invariants.check_step(self)
 
     def _dispatch(self, output):
-        work = self.model.plan(output, self.scripts, self._handed_out)
+        work = self.model.plan(output, self.scripts, self._handed_out, self.weights)
         self._handed_out = []
         if self.rng.random() < 0.3:
             work.unused = [
@@ -356,8 +378,8 @@ class World:
         """Step as an in-process engine does: only while a request is unfinished."""
         self.run_until(lambda: not self.scheduler.has_unfinished_requests())
 
-    def reset(self, connector=False, running=False):
-        """Returns whether it succeeded. The weights change with each full reset."""
+    def reset(self, connector=False, running=False, new_weights=True):
+        """Returns whether it succeeded. New weights come only with a full reset."""
         is_idle = not self.scheduler.requests and not self.scheduler.deferred_frees
         try:
             success = self.scheduler.reset_prefix_cache(running, connector)
@@ -366,11 +388,11 @@ class World:
             return False
         assert success or not is_idle or self.quarantined_blocks, "an idle engine could not reset"
         if success:
-            self.model.version += connector
             for rank in self.ranks:
                 while rank.inbox:
                     rank.execute_next()
                 rank.device.overwrite()
+            self.weights += connector and new_weights
         return success
 
     @property
@@ -384,12 +406,13 @@ class World:
         drains = self.s.served or not reset_connector
         if drains:
             self.drain()
-        if self.reset(reset_connector, running=True):
+        if self.reset(reset_connector, running=True, new_weights=False):
             self.reached["sleep"] += 1
             for rank in self.ranks:
                 rank.connector.unregister_kv_caches()
                 rank.device.mapped = False
             self.timeline.pass_time(10 * STEP_S)
+            self.weights += reset_connector  # As in training, they change after the reset.
             for rank in self.ranks:
                 rank.device.mapped = True
                 rank.device.overwrite()

@@ -77,6 +77,11 @@ class HostCache:
             Shape(layout.chunk_tokens // group.block_tokens, frames)
             for group, frames in zip(layout.groups, block_frames, strict=True)
         )
+        self._dense_frames = sum(
+            shape.chunk_blocks * shape.block_frames
+            for group, shape in zip(layout.groups, self.shapes, strict=True)
+            if group.kind is Kind.FULL
+        )
         self.pool = FramePool(total_frames)
         self.capacity_chunks = longest_request(layout, block_frames, total_frames)
         self.now = 0.0
@@ -95,7 +100,7 @@ class HostCache:
         """Of one long request or, without full attention, of the windows and states alone."""
         layout = self.layout
         chunks = self.capacity_chunks
-        if all(group.kind is not Kind.FULL for group in layout.groups):
+        if not self._dense_frames:
             chunks = self.pool.total // sum(s.chunk_blocks * s.block_frames for s in self.shapes)
         return chunks * layout.chunk_tokens
 
@@ -127,6 +132,21 @@ class HostCache:
             if lease.sighting and not lease.tip.sightings:
                 lease.tip.sightings = 1
         return lease
+
+    def lease_for_filling(self, keys: Keys, stop: int, context: ReqContext) -> None:
+        """A lease that may store up to `stop`, past the reuse filter, and counts as no request."""
+        self.lease(keys, stop, context).sighting = Sighting(fork=0, admitted=stop)
+
+    def frames_to_lease(self, keys: Keys, stop: int) -> int:
+        """How many more frames a lease of the first `stop` chunks would keep from eviction."""
+        tip, known = self.index.root.follow(keys, stop)
+        leased = min(known, max((run.end for run in tip.path() if run.users), default=0))
+        block_frames = [shape.block_frames for shape in self.shapes]
+        return frames_to_resume(self.layout, block_frames, stop) - leased * self._dense_frames
+
+    def has_room_to_lease(self, frames: int) -> bool:
+        """An estimate, which leaves out the windows and states of other leases."""
+        return self.index.used_chunks * self._dense_frames + frames <= self.pool.total
 
     def preview(self, keys: Keys, context: ReqContext) -> Sighting:
         """What `sight` would return now. Changes nothing."""

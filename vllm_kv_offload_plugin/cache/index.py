@@ -26,6 +26,7 @@ class Index:
         self.policy = policy
         self.known_chunks = 0
         self.resident_chunks = 0
+        self.used_chunks = 0
         self.evicted_chunks = 0
         self._layout = layout
         self._shapes = shapes
@@ -61,6 +62,7 @@ class Index:
         while entered is not None and entered is not tip:
             entered.users += 1
             if entered.users == 1:
+                self.used_chunks += entered.length
                 self._rank(entered)
             entered = entered.parent
         return run
@@ -69,6 +71,7 @@ class Index:
         """Add chunks to a run that has no children."""
         run.keys += keys.between(run.end, stop)
         self.known_chunks += stop - run.end
+        self.used_chunks += stop - run.end
         run.length = stop - run.start
 
     def leave(self, tip: Run) -> None:
@@ -78,6 +81,7 @@ class Index:
         for run in path:
             run.users -= 1
             run.last_used = self._uses
+            self.used_chunks -= 0 if run.users else run.length
             if not run.users and run.resident:
                 for group in self._sparse_groups:
                     shelf = run.shelves[group]

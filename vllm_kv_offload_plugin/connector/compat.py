@@ -1,5 +1,6 @@
 """All that differs between the supported versions of vLLM, and all use of its private parts."""
 
+import inspect
 from importlib.metadata import version
 from typing import Any, NamedTuple
 
@@ -77,6 +78,24 @@ def outer_failure_policy(connector: Any) -> str | None:
     if not has_kv_transfer_group() or get_kv_transfer_group() is connector:
         return None
     return str(get_kv_transfer_group()._kv_transfer_config.kv_load_failure_policy)
+
+
+def find_model_runner() -> Any:
+    """While the KV caches are registered: the model runner that is doing it, or None.
+
+    vLLM hands a connector no reference to the model, so it is taken from the callers.
+    """
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        for name in ("self", "runner"):
+            if hasattr(type(candidate := frame.f_locals.get(name)), "get_model"):
+                return candidate
+    return None
+
+
+def models_of(runner: Any) -> list[Any]:
+    draft = runner.get_draft_model() if hasattr(runner, "get_draft_model") else None
+    return [runner.get_model(), *([] if draft is None else [draft])]
 
 
 def registered_metric(name: str) -> Any:

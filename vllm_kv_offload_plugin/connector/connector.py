@@ -18,11 +18,12 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from ..config import Settings
 from ..logs import logger
 from ..spec import find_spec
-from ..transfer.proof import open_proven_handler
-from . import metrics, ranks
+from ..storage import create_tiers
+from . import metrics
 from .messages import NO_ORDERS, Handshake, Orders, Reports
 from .model import describe_model
 from .scheduler import SchedulerHalf
+from .startup import start_worker, usable_tiers
 from .worker import WorkerHalf
 
 
@@ -41,6 +42,7 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):
         settings = Settings.parse(transfer_config.kv_connector_extra_config)
         self._model = describe_model(vllm_config, kv_cache_config, settings)
         self._spec = find_spec(settings)(settings, self._model.layout)
+        self._tiers = usable_tiers(vllm_config, settings, logs=role is KVConnectorRole.SCHEDULER)
         self._scheduler: SchedulerHalf | None = None
         self._worker: WorkerHalf | None = None
         self._handshake: Handshake | None = None
@@ -55,7 +57,9 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):
     @classmethod
     def requires_piecewise_for_cudagraph(cls, extra_config: dict[str, Any]) -> bool:
         # vLLM asks while it reads its config, so a typo is found before the model has loaded.
-        find_spec(Settings.parse(extra_config))
+        settings = Settings.parse(extra_config)
+        find_spec(settings)
+        create_tiers(settings.secondary_tiers)
         return False
 
     @classmethod
@@ -91,7 +95,12 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):
     def set_xfer_handshake_metadata_pp_aware(self, metadata: Mapping[Any, Handshake]) -> None:
         if self._scheduler is None and metadata:  # It comes again after each wake-up.
             self._scheduler = SchedulerHalf(
-                self._spec, self._model, self._kv_cache_manager, [*metadata.values()], self._clock
+                self._spec,
+                self._model,
+                self._kv_cache_manager,
+                [*metadata.values()],
+                self._tiers,
+                self._clock,
             )
 
     def on_new_request(self, request: Any) -> None:
@@ -151,34 +160,20 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):
     def register_kv_caches(self, kv_caches: Mapping[str, Any]) -> None:
         if self._model.idle_reason:
             return
-        settings, config = self._spec.settings, self._kv_cache_config
-        parallel = self._vllm_config.parallel_config
-        pages = self._model.pages(kv_caches, config.num_blocks)
-        peers = ranks.find_peers()
-        if peers.rank == 0 and compat.outer_failure_policy(self) == "fail":
+        self._worker, self._handshake = start_worker(
+            self._vllm_config,
+            self._kv_cache_config,
+            self._model,
+            self._spec,
+            self._tiers,
+            kv_caches,
+            self._clock,
+        )
+        if compat.outer_failure_policy(self) == "fail":
             logger.warning(
                 "Inside MultiConnector, a failed KV load fails its request. Add "
                 '"kv_load_failure_policy": "recompute" to the outer --kv-transfer-config.'
             )
-        # vLLM tells a dense model's replicas that they are alone, but leaves them their rank.
-        replicas = max(
-            parallel.data_parallel_size_local, (parallel.data_parallel_rank_local or 0) + 1
-        )
-        share = ranks.claim_share(
-            peers,
-            self._model.layout,
-            pages.block_bytes,
-            settings.cpu_bytes_to_use,
-            config.kv_tp_replicas,
-            replicas,
-        )
-        handler = None
-        if share.pool is not None:
-            handler = open_proven_handler(self._spec.create_handler, pages, share.pool)
-        self._worker = WorkerHalf(pages, share, handler, settings.transfer_timeout_s, self._clock)
-        self._handshake = Handshake(
-            share.plan, type(handler).__name__ if handler else None, parallel.world_size
-        )
 
     def get_handshake_metadata(self) -> Handshake | None:
         return self._handshake
@@ -187,6 +182,7 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):
         # The first hook after vLLM's zeroing, so loads can overlap this step's forward pass.
         if self._worker:
             self._worker.start_loads(kv_connector_metadata)
+            self._worker.start_tier_jobs(kv_connector_metadata)
 
     def wait_for_save(self) -> None:
         if self._worker:

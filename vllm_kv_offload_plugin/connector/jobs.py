@@ -21,8 +21,9 @@ class Job(ABC):
     def end_quarantine(self) -> None:
         """The stuck parts have ended after all. Follows `finish`."""
 
-    def measure(self, size: int, seconds: float) -> None:  # noqa: B027
-        """One worker moved `size` bytes."""
+    @abstractmethod
+    def note(self, report: Report) -> None:
+        """One worker has reported. Precedes `finish`."""
 
 
 @dataclass(slots=True)
@@ -50,16 +51,15 @@ class Ledger:
         return job_id
 
     def record(self, reports: Iterable[Report]) -> None:
-        for job_id, outcome, size, seconds in reports:
-            entry = self._entries[job_id]
-            if size:
-                entry.job.measure(size, seconds)
-            if outcome is Outcome.LATE:
+        for report in reports:
+            entry = self._entries[report.job_id]
+            if report.outcome is Outcome.LATE:
                 entry.stuck -= 1
             else:
-                self._count(entry, outcome)
+                entry.job.note(report)
+                self._count(entry, report.outcome)
             if not entry.unreported and not entry.stuck:
-                del self._entries[job_id]
+                del self._entries[report.job_id]
                 if entry.quarantined:
                     entry.job.end_quarantine()
 

@@ -10,7 +10,7 @@ from ..transfer.handler import Copy
 from . import metrics
 from .blocks import backed_tail, block_ids
 from .jobs import Job
-from .messages import LoadOrder
+from .messages import LoadOrder, Report
 from .requests import Tracked
 from .state import Shared
 
@@ -26,12 +26,12 @@ class Loads:
         """Whether RAM has, or will have, anything for a request."""
         return self._hits(tracked, 0)[1] > 0
 
-    def lookup(self, tracked: Tracked, device_tokens: int) -> int | None:
+    def lookup(self, tracked: Tracked, device_tokens: int, tiers_undecided: bool) -> int | None:
         """The tokens that RAM adds to the device's own hit, or None to be asked again."""
         tracked.device_tokens = device_tokens
         ready, expected = self._hits(tracked, device_tokens)
         worth_waiting = expected > ready or (ready > device_tokens and self._follows_load(tracked))
-        if worth_waiting and self._may_wait(tracked):
+        if (worth_waiting or tiers_undecided) and self._may_wait(tracked):
             return None
         return ready - device_tokens
 
@@ -127,8 +127,8 @@ class _LoadJob(Job):
         self.blameless = False
         """Whether a failure says nothing against the blocks in RAM."""
 
-    def measure(self, size: int, seconds: float) -> None:
-        self._shared.tally.transfer(metrics.LOAD, size, seconds)
+    def note(self, report: Report) -> None:
+        self._shared.tally.transfer(metrics.LOAD, report.size, report.seconds)
 
     def finish(self, success: bool) -> None:
         shared, tracked = self._shared, self.tracked

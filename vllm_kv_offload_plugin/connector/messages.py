@@ -13,6 +13,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 
 from ..transfer.handler import Copy
 from .budget import PoolPlan
+from .tiers.orders import TierDetail, TierOrder
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,9 @@ class Orders(KVConnectorMetadata):
 
     loads: Sequence[LoadOrder] = ()
     stores: Sequence[StoreOrder] = ()
+    tier_orders: Sequence[TierOrder] = ()
+    weights_may_differ: bool = False
+    """Workers must fingerprint their weights again before they use a tier."""
 
 
 NO_ORDERS = Orders()
@@ -58,6 +62,7 @@ class Report(NamedTuple):
     outcome: Outcome
     size: int = 0
     seconds: float = 0.0
+    detail: TierDetail | None = None
 
 
 @dataclass

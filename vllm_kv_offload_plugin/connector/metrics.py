@@ -69,6 +69,46 @@ QUARANTINED_BLOCKS = _define(
 )
 
 
+class TierTraffic(NamedTuple):
+    total_bytes: str
+    total_seconds: str
+
+
+def _define_traffic(name: str, route: str) -> TierTraffic:
+    return TierTraffic(
+        _define(f"tiering_{name}_bytes", "counter", f"Bytes {route} the tier, over all ranks."),
+        _define(
+            f"tiering_{name}_time", "counter", f"Seconds in which bytes were {route} the tier."
+        ),
+    )
+
+
+# All whose names start with this have the label `tier`.
+_TIER_PREFIX = "vllm:kv_offload_tiering_"
+TIER_READ = _define_traffic("read", "read from")
+TIER_WRITE = _define_traffic("write", "written to")
+TIER_UP = _define("tiering_up", "gauge", "0 while the tier's reads or writes are paused.")
+TIER_FAILURES = _define(
+    "tiering_failures", "counter", "Jobs that failed, timed out, or met a paused tier."
+)
+TIER_BAD_RECORDS = _define("tiering_bad_records", "counter", "Records that failed their check.")
+TIER_DROPPED_STORES = _define(
+    "tiering_stores_dropped", "counter", "Prompts and answers that did not reach the tier whole."
+)
+TIER_FAULTS = (TIER_FAILURES, TIER_BAD_RECORDS, TIER_DROPPED_STORES)
+TIER_SKIPPED_TOKENS = _define(
+    "recomputed_by_choice_tokens", "counter", "Tokens that a tier had, but was too slow for."
+)
+
+
+def of_tier(name: str, label: str) -> str:
+    return f"{name}/{label}"
+
+
+def _kind(series: str) -> str:
+    return METRICS[series.partition("/")[0]].kind
+
+
 class Tally:
     """What has happened since vLLM last asked."""
 
@@ -87,9 +127,10 @@ class Tally:
             self._data[gauge] = self._gauges[gauge] = value
 
     def transfer(self, direction: Direction, size: int, seconds: float) -> None:
-        self.add(direction.total_bytes, size)
-        self.add(direction.total_seconds, seconds)
-        self.observe(direction.sizes, size)
+        if size:
+            self.add(direction.total_bytes, size)
+            self.add(direction.total_seconds, seconds)
+            self.observe(direction.sizes, size)
 
     def take(self) -> "Stats | None":
         if not self._data:
@@ -114,7 +155,7 @@ class Stats(KVConnectorStats):
         # A new dict, because the log line and Prometheus are handed the same one.
         merged = self.data | other.data
         for name in self.data.keys() & other.data.keys():
-            if METRICS[name].kind != "gauge":
+            if _kind(name) != "gauge":
                 merged[name] = self.data[name] + other.data[name]
         self.data = merged
         return self
@@ -122,7 +163,7 @@ class Stats(KVConnectorStats):
     def reduce(self) -> dict[str, float]:
         summary: dict[str, float] = {}
         for name, value in self.data.items():
-            if METRICS[name].kind == "histogram":
+            if _kind(name) == "histogram":
                 summary[f"{name}_count"] = len(value)
                 name, value = f"{name}_sum", sum(value)
             summary[name] = round(value, 6)
@@ -132,6 +173,7 @@ class Stats(KVConnectorStats):
 class PromMetrics(KVConnectorPromMetrics):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
+        self._collectors: dict[str, Any] = {}
         self._series: dict[int, dict[str, Any]] = {}
 
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
@@ -139,7 +181,11 @@ class PromMetrics(KVConnectorPromMetrics):
             self._register()
         series = self._series[engine_idx]
         for name, value in transfer_stats_data.items():
-            kind = METRICS[name].kind
+            if name not in series:
+                metric, _, tier = name.partition("/")
+                labels = self.per_engine_labelvalues[engine_idx]
+                series[name] = self._collectors[metric].labels(*labels, tier)
+            kind = _kind(name)
             if kind == "counter":
                 series[name].inc(value)
             elif kind == "gauge":
@@ -150,14 +196,19 @@ class PromMetrics(KVConnectorPromMetrics):
 
     def _register(self) -> None:
         """On first use: beside us in a `MultiConnector`, vLLM's own connector must go first."""
-        collectors = {name: self._collector(name, metric) for name, metric in METRICS.items()}
+        self._collectors = {name: self._collector(name, m) for name, m in METRICS.items()}
         for engine, labels in self.per_engine_labelvalues.items():
-            self._series[engine] = {name: c.labels(*labels) for name, c in collectors.items()}
+            self._series[engine] = {
+                name: collector.labels(*labels)
+                for name, collector in self._collectors.items()
+                if not name.startswith(_TIER_PREFIX)
+            }
 
     def _collector(self, name: str, metric: _Metric) -> Any:
         if existing := compat.registered_metric(name):
             return existing
-        common = {"name": name, "documentation": metric.description, "labelnames": self._labelnames}
+        labels = [*self._labelnames, *(["tier"] if name.startswith(_TIER_PREFIX) else [])]
+        common = {"name": name, "documentation": metric.description, "labelnames": labels}
         if metric.kind == "counter":
             return self._counter_cls(**common)
         if metric.kind == "gauge":

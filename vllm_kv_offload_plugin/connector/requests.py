@@ -44,6 +44,11 @@ class Tracked:
     """Where the same prompt would resume, in chunks."""
     resume_points: list[int] = field(default_factory=list)
     """Those still to be stored, in chunks and in order."""
+    chosen_points: tuple[int, ...] = ()
+
+    backed_up_chunks: int = 0
+    """How far it has been queued for the tiers."""
+    backed_up_at_ns: int = 0
 
     @classmethod
     def of(cls, request: Any) -> "Tracked":

@@ -11,6 +11,7 @@ from ..cache.policies import POLICIES
 from ..logs import logger
 from ..sizes import format_size
 from ..spec import OffloadingSpec
+from ..storage.tier import Tier
 from . import compat, metrics
 from .jobs import Ledger
 from .loads import Loads
@@ -20,6 +21,7 @@ from .pins import Pins
 from .requests import Tracked
 from .state import Shared
 from .stores import Stores
+from .tiers.scheduler import TierScheduler
 
 
 class SchedulerHalf:
@@ -29,6 +31,7 @@ class SchedulerHalf:
         model: Model,
         device: Any,
         handshakes: Sequence[Handshake],
+        tiers: Sequence[Tier],
         clock: Callable[[], float],
     ) -> None:
         settings, plan = spec.settings, handshakes[0].plan
@@ -55,6 +58,7 @@ class SchedulerHalf:
         self._requests: dict[str, Tracked] = {}
         self._loads = Loads(self.shared)
         self._stores = Stores(self.shared)
+        self._tiers = TierScheduler(tiers, self.shared, self._frame_bytes)
         self.shared.tally.set(metrics.CAPACITY_BYTES, plan.frame_count * self._frame_bytes)
         self._log_start(handshakes)
 
@@ -73,7 +77,8 @@ class SchedulerHalf:
         )
 
     def add_request(self, request: Any) -> None:
-        self._requests[request.request_id] = Tracked.of(request)
+        tracked = self._requests[request.request_id] = Tracked.of(request)
+        self._tiers.add_request(tracked)
 
     def may_load(self, request: Any) -> bool:
         return bool(self._loads.peek(self._requests[request.request_id]))
@@ -89,7 +94,7 @@ class SchedulerHalf:
         self._release(tracked)
         if self.shared.pins.quarantined_blocks and self._steps_aside(tracked):
             return None
-        tokens = self._loads.lookup(tracked, device_tokens)
+        tokens = self._loads.lookup(tracked, device_tokens, self._tiers.may_yet_help(tracked))
         if tokens is not None:
             self._stores.choose_resume_points(tracked, device_tokens + tokens)
         return tokens
@@ -133,11 +138,13 @@ class SchedulerHalf:
         self._stores.begin(tracked, sighting)
         if load_tokens:
             self._loads.start(tracked, tables, load_tokens)
+        self._tiers.admitted(tracked)
 
     def _release(self, tracked: Tracked) -> None:
         """The request has lost its device blocks, but goes on."""
         if tracked.admitted:
             self._let_go(tracked)
+            self._tiers.preempted(tracked)
             for manager in self.shared.managers:
                 manager.request_preempted(tracked.context)
 
@@ -164,10 +171,11 @@ class SchedulerHalf:
             if new.req_id in due:
                 self._stores.advance(tracked, scheduled[new.req_id])
         loads, stores = self._loads.orders, self._stores.take_orders()
-        if not loads and not stores:
+        tier_orders, weights_may_differ = self._tiers.plan_step(output)
+        if not (loads or stores or tier_orders or weights_may_differ):
             return NO_ORDERS
         self._loads.orders = []
-        return Orders(loads, stores)
+        return Orders(loads, stores, tier_orders, weights_may_differ)
 
     def record(self, reports: Reports) -> None:
         self.shared.cache.now = self._clock()
@@ -175,6 +183,7 @@ class SchedulerHalf:
 
     def end_step(self) -> None:
         self.shared.pins.postpone_reuse()
+        self._tiers.end_step(self._clock())
 
     def finish_request(self, request: Any, has_blocks: bool) -> None:
         tracked = self._requests.pop(request.request_id, None)
@@ -185,6 +194,7 @@ class SchedulerHalf:
             self._stores.finish(tracked)
         self._let_go(tracked)
         self._loads.stop_waiting(tracked)
+        self._tiers.finished(tracked)
         for manager in self.shared.managers:
             manager.request_finished(tracked.context)
 
@@ -195,7 +205,9 @@ class SchedulerHalf:
     @property
     def is_busy(self) -> bool:
         """Whether steps are needed to send orders or fetch reports. Stuck jobs don't count."""
-        return bool(self.shared.ledger.unfinished or self._stores.has_planned)
+        return bool(
+            self.shared.ledger.unfinished or self._stores.has_planned or self._tiers.is_busy
+        )
 
     def take_stats(self) -> metrics.Stats | None:
         shared = self.shared
@@ -213,6 +225,7 @@ class SchedulerHalf:
         if pool.get_num_free_blocks() < pool.num_gpu_blocks - 1:
             # The device's own reset has failed. Its hits would bring the old KV back into RAM.
             pool.evict_blocks(set(range(1, pool.num_gpu_blocks)))
+        self._tiers.reset()
         for manager in self.shared.managers:
             manager.reset()
 

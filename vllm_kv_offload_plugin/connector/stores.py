@@ -11,7 +11,7 @@ from ..transfer.handler import Copy
 from . import compat, metrics
 from .blocks import backed_tail, block_ids
 from .jobs import Job
-from .messages import StoreOrder
+from .messages import Report, StoreOrder
 from .pins import Source
 from .requests import Tracked
 from .state import Shared
@@ -47,6 +47,7 @@ class Stores:
         tracked.prompt_point = min(self._reusable_tokens(request) // size, limit)
         points = {tracked.prompt_point, sighting.fork, request.shared_prefix_boundary // size}
         tracked.resume_points = sorted(point for point in points if 0 < point <= limit)
+        tracked.chosen_points = tuple(tracked.resume_points)
         if hit_tokens > tracked.device_tokens:
             # Without this, vLLM would not cache the window or state that is about to be loaded.
             request.shared_prefix_boundary = max(request.shared_prefix_boundary, hit_tokens)
@@ -213,8 +214,8 @@ class _StoreJob(Job):
         self._shared = shared
         self._stores = stores
 
-    def measure(self, size: int, seconds: float) -> None:
-        self._shared.tally.transfer(metrics.STORE, size, seconds)
+    def note(self, report: Report) -> None:
+        self._shared.tally.transfer(metrics.STORE, report.size, report.seconds)
 
     def finish(self, success: bool) -> None:
         shared = self._shared

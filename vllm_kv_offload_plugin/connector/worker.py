@@ -11,6 +11,7 @@ from ..transfer.handler import Copy, TransferHandler
 from ..transfer.pages import DevicePages
 from .messages import Orders, Outcome, Report, Reports
 from .ranks import Share
+from .tiers.worker import TierWorker
 
 
 @dataclass(slots=True)
@@ -27,12 +28,14 @@ class WorkerHalf:
         pages: DevicePages,
         share: Share,
         handler: TransferHandler | None,
+        tiers: TierWorker | None,
         timeout_s: float,
         clock: Callable[[], float],
     ) -> None:
         self._block_bytes = pages.block_bytes
         self._share = share
         self._handler = handler
+        self._tiers = tiers
         self._timeout_s = timeout_s
         self._clock = clock
         self._running: dict[int, _Running] = {}  # In the order of their deadlines.
@@ -47,6 +50,12 @@ class WorkerHalf:
                 self._report(Report(job_id, Outcome.FAILED), request_id)
             else:
                 self._start(job_id, copies, request_id)
+
+    def start_tier_jobs(self, orders: Orders) -> None:
+        if self._tiers is not None:
+            self._tiers.start(orders)
+        else:  # It has no KV, or another rank fills and saves the pool that they share.
+            self._reports += [Report(order.job_id, Outcome.DONE) for order in orders.tier_orders]
 
     def start_stores(self, orders: Orders) -> None:
         for job_id, copies in orders.stores:
@@ -107,6 +116,8 @@ class WorkerHalf:
 
     def take_reports(self) -> Reports | None:
         """Follows `take_results`, so that a load's report travels with its result."""
+        if self._tiers is not None:
+            self._reports += self._tiers.take_reports()
         if not self._reports:
             return None
         reports, self._reports = self._reports, []
@@ -125,5 +136,7 @@ class WorkerHalf:
         self.drain()
         if self._handler is not None:
             self._handler.shutdown()
-        if self._share.pool is not None:
+        # A write that is still under way would seal the emptied frames as good KV.
+        is_quiet = self._tiers is None or self._tiers.shutdown()
+        if is_quiet and self._share.pool is not None:
             self._share.pool.close()

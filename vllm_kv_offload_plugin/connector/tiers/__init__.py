@@ -1,0 +1,1 @@
+"""Storage tiers, as both halves of the connector use them."""

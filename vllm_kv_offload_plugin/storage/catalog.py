@@ -1,0 +1,63 @@
+"""Which records hold a request's blocks, and what their keys are."""
+
+import hashlib
+import struct
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ..cache.groups import KVLayout
+from ..cache.keys import Keys
+from .record import FORMAT_VERSION, KEY_BYTES
+
+_MODEL_BYTES = 8
+_PLACE = struct.Struct("<IIQQ")
+
+
+class Namespace(NamedTuple):
+    """Digests of all that shaped the bytes, beyond the tokens."""
+
+    model: bytes
+    """The same on all ranks. Keys start with it, so that a model's records can be told apart."""
+    shard: bytes
+
+
+class Entry(NamedTuple):
+    group: int
+    blocks: range
+    key: bytes
+
+
+def span_chunks(layout: KVLayout, record_tokens: int) -> int:
+    return max(-(-record_tokens // layout.chunk_tokens), 1)
+
+
+class Catalog:
+    """Records lie on a grid of `span` chunks. Only the first and last of an extent are shorter."""
+
+    def __init__(
+        self, layout: KVLayout, span: int, namespace: Namespace, adapter: bytes, keys: Keys
+    ) -> None:
+        self.layout = layout
+        self.span = span
+        self._keys = keys
+        self._prefix = namespace.model[:_MODEL_BYTES]
+        self._hash = hashlib.sha256(namespace.model + namespace.shard + adapter)
+
+    def chunk_blocks(self, group: int) -> int:
+        return self.layout.chunk_tokens // self.layout.groups[group].block_tokens
+
+    def entries(self, group: int, extent: range, wanted: range) -> Iterator[Entry]:
+        """The records of `extent`, which ends on a chunk, that hold any of the `wanted` blocks."""
+        per_chunk = self.chunk_blocks(group)
+        step = self.span * per_chunk
+        for start in range(wanted.start // step * step, wanted.stop, step):
+            blocks = range(max(start, extent.start), min(start + step, extent.stop))
+            digest = self._hash.copy()
+            digest.update(_PLACE.pack(FORMAT_VERSION, group, blocks.start, blocks.stop))
+            digest.update(self._keys[blocks.stop // per_chunk - 1])
+            yield Entry(group, blocks, self._prefix + digest.digest()[: KEY_BYTES - _MODEL_BYTES])
+
+    def last_entry(self, group: int, end_chunk: int) -> Entry | None:
+        """The last record that the group needs to resume at `end_chunk`, if it needs any."""
+        extent = self.layout.groups[group].needed_blocks(end_chunk * self.layout.chunk_tokens)
+        return next(self.entries(group, extent, extent[-1:])) if extent else None

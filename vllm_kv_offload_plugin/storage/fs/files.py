@@ -1,0 +1,95 @@
+"""Reads and writes whole files, past the page cache where the file system allows it."""
+
+import errno
+import mmap
+import os
+import threading
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..tier import Buffer, Record
+from .folder import BLOCK_BYTES, Folder
+
+_MOST_VECTORS = 1000  # The kernel takes 1,024 at once.
+
+
+class Files:
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self.direct = os.O_DIRECT
+        self._local = threading.local()
+
+    def read(self, path: str, record: Record) -> int | None:
+        """Returns the bytes read, which equal the record's size only if the file's size does."""
+        try:
+            fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | self.direct)
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            self._give_up_direct(error)
+            return self.read(path, record)
+        try:
+            in_place, rest = _split(record)
+            # The scratch is longer than the rest, so that a file that is too long shows.
+            scratch = self._scratch(rest.size + 1)
+            size = os.preadv(fd, [b.data for b in (*in_place, scratch)], 0)
+        except OSError as error:
+            if error.errno in (errno.EBADMSG, errno.EUCLEAN):  # The file system's own checksum.
+                return 0
+            self._give_up_direct(error)
+            return self.read(path, record)
+        finally:
+            os.close(fd)
+        if size == record.size:
+            rest.fill(scratch[: rest.size])
+        return size
+
+    def write(self, path: str, record: Record) -> os.stat_result:
+        try:
+            return self._write(path, record)
+        except OSError as error:
+            self._give_up_direct(error)
+            return self._write(path, record)
+
+    def _write(self, path: str, record: Record) -> os.stat_result:
+        in_place, rest = _split(record)
+        scratch = self._scratch(rest.size)
+        np.concatenate([*rest.buffers, np.zeros(len(scratch) - rest.size, np.uint8)], out=scratch)
+        vectors = [buffer.data for buffer in (*in_place, scratch)]
+        fd = self._folder.create_file(path, os.O_WRONLY | os.O_TRUNC | self.direct)
+        try:
+            if os.writev(fd, vectors) != sum(map(len, vectors)):
+                raise OSError(errno.ENOSPC, "only part of a record could be written")
+            os.ftruncate(fd, record.size)
+            os.utime(fd, ns=(record.used_ns, record.used_ns))
+            return os.fstat(fd)
+        finally:
+            os.close(fd)
+
+    def _give_up_direct(self, error: OSError) -> None:
+        """Raises the error again, unless O_DIRECT may have caused it."""
+        if error.errno not in (errno.EINVAL, errno.EFAULT) or getattr(
+            self._local, "gave_up", False
+        ):
+            raise error
+        self.direct, self._local.gave_up = 0, True
+
+    def _scratch(self, size: int) -> Buffer:
+        """This thread's page-aligned memory, rounded up to whole pages."""
+        size = -(-size // BLOCK_BYTES) * BLOCK_BYTES
+        memory: Buffer | None = getattr(self._local, "memory", None)
+        if memory is None or len(memory) < size:
+            pages = mmap.mmap(-1, max(size, BLOCK_BYTES), flags=mmap.MAP_PRIVATE)
+            memory = self._local.memory = np.frombuffer(pages, dtype=np.uint8)
+        return memory[:size]
+
+
+def _split(record: Record) -> tuple[Sequence[Buffer], Record]:
+    """The first buffers that O_DIRECT can use in place, and the rest, which needs a copy."""
+    count = 0
+    for buffer in record.buffers[:_MOST_VECTORS]:
+        if len(buffer) % BLOCK_BYTES or buffer.__array_interface__["data"][0] % BLOCK_BYTES:
+            break
+        count += 1
+    return record.buffers[:count], Record(record.key, record.buffers[count:])

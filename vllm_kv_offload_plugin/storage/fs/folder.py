@@ -1,0 +1,48 @@
+"""The names and permissions of this plugin's files. No other file is counted or deleted."""
+
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+SHARDS = 64
+BLOCK_BYTES = 4096
+
+_RECORD_NAME = re.compile(r"[0-9a-f]{64}\.kv")
+
+
+class Folder:
+    """`root_dir/kv-offload-v1` holds `ledger`, `tmp/`, and the shards `00/` to `3f/`."""
+
+    def __init__(self, root_dir: Path, group_access: bool) -> None:
+        self.path = root_dir / "kv-offload-v1"
+        self.ledger = str(self.path / "ledger")
+        self.tmp = str(self.path / "tmp")
+        self.shards = [str(self.path / f"{shard:02x}") for shard in range(SHARDS)]
+        self._file_mode = 0o660 if group_access else 0o600
+        self._folder_mode = 0o2770 if group_access else 0o700
+
+    def create(self) -> None:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        for folder in (self.path, Path(self.tmp), *map(Path, self.shards)):
+            with suppress(FileExistsError):
+                folder.mkdir(self._folder_mode)
+                folder.chmod(self._folder_mode)  # Whatever the umask.
+
+    def create_file(self, path: str, flags: int) -> int:
+        fd = os.open(path, flags | os.O_CREAT | os.O_NOFOLLOW, self._file_mode)
+        if self._file_mode & 0o070:
+            with suppress(PermissionError):  # Another member of the group made it.
+                os.fchmod(fd, self._file_mode)
+        return fd
+
+    def record(self, key: bytes) -> str:
+        return f"{self.shards[shard_of(key)]}/{key.hex()}.kv"
+
+
+def shard_of(key: bytes) -> int:
+    return key[-1] % SHARDS
+
+
+def key_in(name: str) -> bytes | None:
+    return bytes.fromhex(name[:-3]) if _RECORD_NAME.fullmatch(name) else None

@@ -1,0 +1,162 @@
+"""One file for each record."""
+
+import errno
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import Field, field_validator
+
+from ...config import ConfigError, Size
+from ...logs import logger
+from ...sizes import format_size
+from ..tier import Record, Tier, TierSettings
+from .files import Files
+from .folder import Folder
+from .ledger import UNKNOWN, locked
+from .space import Space, footprint
+
+_SMALLEST_BOUND = 1 << 20
+_DEFAULT_SHARE = 0.5
+# One claim takes at most this share of the bound, so that several writers fit.
+_CLAIM_SHARE = 1 / 32
+_WRONG_PATH = (errno.EACCES, errno.EPERM, errno.ENOTDIR, errno.EEXIST, errno.EROFS, errno.ENOENT)
+
+
+class FsSettings(TierSettings):
+    root_dir: str = Field(min_length=1, description="the folder for the cache")
+    max_bytes: Size | None = None
+    group_access: bool = False
+
+    @field_validator("max_bytes")
+    @classmethod
+    def _check_bound(cls, max_bytes: int | None) -> int | None:
+        if max_bytes is not None and max_bytes < _SMALLEST_BOUND:
+            raise ValueError(f'{max_bytes} bytes hold next to nothing. Give at least "1MiB"')
+        return max_bytes
+
+
+class FsTier(Tier):
+    Settings = FsSettings
+    settings: FsSettings
+
+    def __init__(self, settings: FsSettings) -> None:
+        super().__init__(settings)
+        self._folder = Folder(
+            Path(settings.root_dir).expanduser().absolute(), settings.group_access
+        )
+        self._files = Files(self._folder)
+        self._space: Space | None = None
+        self._preparing = threading.Lock()
+
+    def open(self) -> None:
+        if not self.settings.writes:
+            return
+        try:
+            self._prepared()
+        except OSError as error:
+            if error.errno not in _WRONG_PATH:
+                raise
+            raise ConfigError(
+                f"The fs tier can't write in root_dir {self.settings.root_dir!r}: {error}. Choose "
+                'a folder that this user may write, or set "access_mode": "read".'
+            ) from None
+
+    def _prepared(self) -> Space:
+        with self._preparing:
+            if self._space is None:
+                self._folder.create()
+                space = Space(self._folder, self.settings.max_bytes or self._default_bound())
+                if space.tidy():
+                    threading.Thread(target=_check, args=(space,), daemon=True).start()
+                self._space = space
+            return self._space
+
+    def _default_bound(self) -> int:
+        with locked(self._folder) as opened:
+            ours = sum(used for used in opened.ledger.used if used != UNKNOWN)
+        volume = os.statvfs(self._folder.path)
+        bound = int((volume.f_bavail * volume.f_frsize + ours) * _DEFAULT_SHARE)
+        logger.info(
+            "The fs tier in %s has no max_bytes, and takes %s: half the space that others leave.",
+            self.settings.root_dir,
+            format_size(bound),
+        )
+        return bound
+
+    def contains(self, keys: Sequence[bytes]) -> list[bool]:
+        return [os.access(self._folder.record(key), os.F_OK) for key in keys]
+
+    def refresh(self, records: Sequence[Record]) -> list[bool]:
+        return [_touch(self._folder.record(record.key), record.used_ns) for record in records]
+
+    def read(self, records: Sequence[Record]) -> list[int | None]:
+        return [self._files.read(self._folder.record(record.key), record) for record in records]
+
+    def write(self, records: Sequence[Record]) -> int:
+        try:
+            return self._write(records)
+        except FileNotFoundError:  # Someone has emptied the folder.
+            self._folder.create()
+            return self._write(records)
+
+    def _write(self, records: Sequence[Record]) -> int:
+        space, written = self._prepared(), 0
+        for batch, size in _batches(records, space.max_bytes * _CLAIM_SHARE):
+            if size > space.max_bytes // 2:
+                break
+            with space.claim(size, batch[0].used_ns) as stem:
+                if stem is None:
+                    break
+                self._write_claimed(space, stem, batch)
+            written += len(batch)
+        return written
+
+    def _write_claimed(self, space: Space, stem: str, records: Sequence[Record]) -> None:
+        paths = [f"{stem}.{number}.part" for number in range(len(records))]
+        try:
+            files = []
+            for path, record in zip(paths, records, strict=True):
+                status = self._files.write(path, record)
+                files.append((path, record.key, footprint(status.st_size, status.st_blocks)))
+            space.publish(files)
+        finally:
+            for path in paths:
+                with suppress(OSError):
+                    os.unlink(path)
+
+    def delete(self, keys: Sequence[bytes]) -> None:
+        self._prepared().delete(keys)
+
+
+def _check(space: Space) -> None:
+    """In the background at start: correct the ledger, and obey a bound that has been lowered."""
+    with suppress(OSError):  # The first write meets the same error, and reports it.
+        space.scan()
+        with space.claim(0, used_ns=1 << 62):
+            pass
+
+
+def _touch(path: str, used_ns: int) -> bool:
+    try:
+        os.utime(path, ns=(used_ns, used_ns))
+    except FileNotFoundError:
+        return False
+    except PermissionError:  # Only a file's owner may choose its time.
+        os.utime(path)
+    return True
+
+
+def _batches(records: Sequence[Record], most: float) -> Iterator[tuple[list[Record], int]]:
+    batch: list[Record] = []
+    size = 0
+    for record in records:
+        if batch and size + footprint(record.size) > most:
+            yield batch, size
+            batch, size = [], 0
+        batch.append(record)
+        size += footprint(record.size)
+    if batch:
+        yield batch, size

@@ -1,0 +1,162 @@
+"""Moves blocks between one worker's pool and a tier, as sealed records."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from . import record
+from .catalog import Catalog, Entry
+from .tier import Buffer, Record, Tier
+
+_BATCH_BYTES = 16 << 20
+_BATCH_RECORDS = 256
+
+
+class Part(NamedTuple):
+    """Consecutive blocks of one group, and their frames in the pool."""
+
+    group: int
+    blocks: range
+    frames: Sequence[int]
+    extent: range
+    """All the blocks that were cut into records together."""
+
+
+@dataclass(slots=True)
+class Progress:
+    """Shared between a job's thread and the one that reports on it."""
+
+    size: int = 0
+    blocks: int = 0
+    """How many of a read's first blocks are verified."""
+    bad_records: int = 0
+    dropped_records: int = 0
+
+
+class Mover:
+    def __init__(
+        self,
+        pool: Buffer,
+        frame_bytes: int,
+        block_frames: Sequence[int],
+        block_bytes: Sequence[int],
+    ) -> None:
+        self._pool = pool
+        self._frame_bytes = frame_bytes
+        self._block_frames = block_frames
+        self.block_bytes = block_bytes
+
+    def read(
+        self,
+        tier: Tier,
+        catalog: Catalog,
+        part: Part,
+        progress: Progress,
+        go_on: Callable[[], bool],
+    ) -> None:
+        """Stops at the first record that is missing or bad."""
+        entries = catalog.entries(part.group, part.extent, part.blocks)
+        for batch in self._batches((part, entry) for entry in entries):
+            if not go_on():
+                return
+            records = [Record(e.key, record.blank(self._payload(part, e))) for _, e in batch]
+            sizes = tier.read(records)
+            progress.size += sum(r.size for r, n in zip(records, sizes, strict=True) if n)
+            intact = [
+                size is not None and record.is_intact(r.key, r.buffers, size)
+                for r, size in zip(records, sizes, strict=True)
+            ]
+            good = [*intact, False].index(False)
+            if good:
+                end = min(batch[good - 1][1].blocks.stop, part.blocks.stop)
+                progress.blocks = end - part.blocks.start
+            checked = zip(records, sizes, intact, strict=True)
+            bad = [r.key for r, size, ok in checked if size is not None and not ok]
+            progress.bad_records += len(bad)
+            if bad and tier.settings.writes:
+                tier.delete(bad)
+            if good < len(batch):
+                return
+
+    def write(
+        self,
+        tier: Tier,
+        catalog: Catalog,
+        parts: Sequence[Part],
+        used_ns: int,
+        progress: Progress,
+        go_on: Callable[[], bool],
+    ) -> None:
+        """Write the records that the tier lacks, and refresh the others."""
+
+        def stamp(entry: Entry) -> int:
+            # A microsecond older for each chunk, so that tails are evicted before their prefixes.
+            return used_ns - 1000 * (entry.blocks.stop // catalog.chunk_blocks(entry.group))
+
+        by_key = {
+            entry.key: (part, entry)
+            for part in parts
+            for entry in catalog.entries(part.group, part.extent, part.blocks)
+        }
+        wanted = sorted(by_key.values(), key=lambda item: -stamp(item[1]))
+        missing: list[tuple[Part, Entry]] = []
+        for first in range(0, len(wanted), _BATCH_RECORDS):
+            if not go_on():
+                progress.dropped_records = len(missing) + len(wanted) - first
+                return
+            batch = wanted[first : first + _BATCH_RECORDS]
+            present = tier.refresh([Record(entry.key, (), stamp(entry)) for _, entry in batch])
+            missing += [item for item, there in zip(batch, present, strict=True) if not there]
+        progress.dropped_records = len(missing)
+        for batch in self._batches(missing):
+            if not go_on():
+                return
+            records = [
+                Record(e.key, record.seal(e.key, self._payload(part, e)), stamp(e))
+                for part, e in batch
+            ]
+            written = tier.write(records)
+            progress.size += sum(r.size for r in records[:written])
+            progress.dropped_records -= written
+            if written < len(records):
+                return
+
+    def _batches(self, items: Iterable[tuple[Part, Entry]]) -> Iterator[list[tuple[Part, Entry]]]:
+        batch, size = [], 0
+        for item in items:
+            batch.append(item)
+            size += len(item[1].blocks) * self.block_bytes[item[1].group]
+            if size >= _BATCH_BYTES or len(batch) == _BATCH_RECORDS:
+                yield batch
+                batch, size = [], 0
+        if batch:
+            yield batch
+
+    def _payload(self, part: Part, entry: Entry) -> list[Buffer]:
+        """The record's bytes in the pool, without the frames' padding.
+
+        Blocks of the record that lie outside the part get scratch memory.
+        """
+        size, count = self.block_bytes[part.group], self._block_frames[part.group]
+        start = max(entry.blocks.start, part.blocks.start)
+        stop = min(entry.blocks.stop, part.blocks.stop)
+        spans: list[list[int]] = []
+        for first in range(
+            (start - part.blocks.start) * count, (stop - part.blocks.start) * count, count
+        ):
+            left = size
+            for frame in part.frames[first : first + count]:
+                offset, length = frame * self._frame_bytes, min(left, self._frame_bytes)
+                if spans and spans[-1][1] == offset:
+                    spans[-1][1] += length
+                elif length:
+                    spans.append([offset, offset + length])
+                left -= length
+        buffers = [self._pool[begin:end] for begin, end in spans]
+        if before := start - entry.blocks.start:
+            buffers.insert(0, np.empty(before * size, dtype=np.uint8))
+        if after := entry.blocks.stop - stop:
+            buffers.append(np.empty(after * size, dtype=np.uint8))
+        return buffers

@@ -1,0 +1,213 @@
+"""Runs one tier's jobs on threads, with deadlines. Only the model's thread calls it."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any, NamedTuple
+
+from ..config import ConfigError
+from ..logs import logger
+from .health import Health, describe
+from .mover import Progress
+from .threads import Threads
+from .tier import Tier
+
+_OPEN_TIMEOUT_S = 10.0
+# A busy host can make one probe late. Several in a row mean that the tier is slow.
+_LATE_PROBES_TOLERATED = 3
+# Writes give way to reads, but not for so long that constant reading starves them.
+_WRITE_YIELD_S = 0.05
+
+
+class Lane(Enum):
+    """Each kind of job has its own threads, so that none queues behind another kind."""
+
+    PROBE = "probe"
+    READ = "read"
+    WRITE = "write"
+
+
+_THREAD_COUNTS = {Lane.PROBE: 8, Lane.READ: 8, Lane.WRITE: 4}
+
+Work = Callable[[Progress, Callable[[], bool]], Any]
+"""Gets its progress, and a function to ask between batches whether it should go on."""
+
+
+class Ending(NamedTuple):
+    job_id: int
+    success: bool
+    stuck: bool
+    """The job may still touch its frames. It is reported again, as `late`, if it ends."""
+    late: bool
+    progress: Progress
+    seconds: float
+    value: Any
+    is_up: bool
+
+
+@dataclass(slots=True)
+class _Job:
+    lane: Lane
+    timeout_s: float
+    deadline: float
+    """Moves on with each batch: only a job that makes no progress counts as stuck."""
+    future: Future[Any] = field(init=False)
+    progress: Progress = field(default_factory=Progress)
+    started_at: float = 0.0
+    ended_at: float = 0.0
+    stuck: bool = False
+
+
+class TierRunner:
+    def __init__(self, tier: Tier, name: str, clock: Callable[[], float]) -> None:
+        self.tier = tier
+        self._name = name
+        self._clock = clock
+        self._threads = {lane: Threads(lane.value, n) for lane, n in _THREAD_COUNTS.items()}
+        reads = Health(f"Reads from KV tier {name}")
+        writes = Health(f"Writes to KV tier {name}")
+        self._health = {Lane.PROBE: reads, Lane.READ: reads, Lane.WRITE: writes}
+        self._jobs: dict[int, _Job] = {}
+        self._refused: list[Ending] = []
+        self._late_probes = 0
+        self._busy_until = dict.fromkeys(Lane, 0.0)
+        self._reading: set[int] = set()
+        self._no_reads = threading.Event()
+        self._no_reads.set()
+
+    def open(self) -> None:
+        try:
+            self._threads[Lane.PROBE].submit(self.tier.open).result(_OPEN_TIMEOUT_S)
+        except ConfigError:
+            raise
+        except Exception as error:  # A server that is down now may be up later.
+            logger.warning(
+                "KV tier %s can't be reached, and will be used once it can: %s",
+                self._name,
+                describe(error, self.tier.secrets),
+            )
+
+    def submit(self, job_id: int, lane: Lane, work: Work, timeout_s: float) -> None:
+        now = self._clock()
+        job = _Job(lane, timeout_s, now + timeout_s)
+        if not self._health[lane].allows(now):
+            self._refused.append(self._ending(job_id, job))
+            return
+        if lane is Lane.READ:
+            self._reading.add(job_id)
+            self._no_reads.clear()
+        self._jobs[job_id] = job
+        job.future = self._threads[lane].submit(
+            lambda: self._run(job_id, job, work, now + timeout_s)
+        )
+
+    def _run(self, job_id: int, job: _Job, work: Work, stop_at: float) -> Any:
+        def go_on() -> bool:
+            if job.lane is Lane.WRITE:
+                self._yield_to_reads()
+            now = self._clock()
+            job.deadline = now + job.timeout_s
+            return now < stop_at and not job.stuck
+
+        job.started_at = self._clock()
+        try:
+            return work(job.progress, go_on)
+        finally:
+            job.ended_at = self._clock()
+            self._end_read(job_id)
+
+    def _yield_to_reads(self) -> None:
+        self._no_reads.wait(_WRITE_YIELD_S)
+
+    def _end_read(self, job_id: int) -> None:
+        self._reading.discard(job_id)
+        if not self._reading:
+            self._no_reads.set()
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._jobs and not self._refused
+
+    def poll(self) -> Iterator[Ending]:
+        refused, self._refused = self._refused, []
+        yield from refused
+        now = self._clock()
+        for job_id, job in list(self._jobs.items()):
+            if job.future.done():
+                del self._jobs[job_id]
+                yield (
+                    self._ending(job_id, job, late=True) if job.stuck else self._ended(job_id, job)
+                )
+            elif job.deadline <= now and not job.stuck:
+                yield self._overdue(job_id, job, now)
+
+    def _ended(self, job_id: int, job: _Job) -> Ending:
+        health = self._health[job.lane]
+        if error := job.future.exception():
+            health.failed(job.ended_at, describe(error, self.tier.secrets))
+            return self._ending(job_id, job)
+        # A write that found all its records there says nothing of whether the tier takes new ones.
+        if job.lane is not Lane.WRITE or job.progress.size:
+            health.succeeded()
+        if job.lane is Lane.PROBE:
+            self._late_probes = 0
+        # Jobs overlap. Count each moment once, so that bytes over seconds is the tier's rate.
+        seconds = max(job.ended_at - max(job.started_at, self._busy_until[job.lane]), 0.0)
+        self._busy_until[job.lane] = max(job.ended_at, self._busy_until[job.lane])
+        return self._ending(job_id, job, success=True, seconds=seconds, value=job.future.result())
+
+    def _overdue(self, job_id: int, job: _Job, now: float) -> Ending:
+        self._end_read(job_id)
+        never_started = job.future.cancel()
+        if job.lane is Lane.PROBE:
+            self._late_probes += 1
+            if self._late_probes >= _LATE_PROBES_TOLERATED:
+                cause = f"no answer within probe_timeout_s ({job.timeout_s:g} s)"
+                self._health[job.lane].failed(now, cause)
+        elif not never_started:
+            cause = f"no progress within transfer_timeout_s ({job.timeout_s:g} s)"
+            self._health[job.lane].failed(now, cause)
+            job.stuck = True
+            return self._ending(job_id, job, stuck=True)
+        del self._jobs[job_id]  # It touches no frame, so it can be forgotten.
+        return self._ending(job_id, job)
+
+    def _ending(
+        self,
+        job_id: int,
+        job: _Job,
+        *,
+        success: bool = False,
+        stuck: bool = False,
+        late: bool = False,
+        seconds: float = 0.0,
+        value: Any = None,
+    ) -> Ending:
+        is_up = self._health[Lane.READ].is_up and self._health[Lane.WRITE].is_up
+        progress = Progress() if stuck or late else job.progress
+        return Ending(job_id, success, stuck, late, progress, seconds, value, is_up)
+
+    def close(self, flush_until: float) -> bool:
+        """Let writes finish until then. Returns whether no job touches the pool any more."""
+        for job in self._jobs.values():
+            if job.lane is not Lane.WRITE:
+                job.future.cancel()
+                job.stuck = True
+        while not (quiet := all(job.future.done() for job in self._jobs.values())):
+            if self._clock() >= flush_until:
+                logger.warning(
+                    "KV tier %s was not flushed in time. Its last stores are lost.", self._name
+                )
+                break
+            time.sleep(0.005)
+        for job in self._jobs.values():
+            job.future.cancel()
+            job.stuck = True
+        for threads in self._threads.values():
+            threads.close()
+        if quiet:
+            self.tier.close()
+        return quiet

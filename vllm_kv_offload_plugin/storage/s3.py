@@ -1,0 +1,152 @@
+"""A tier on S3, or a server that speaks it. The bucket's lifecycle rules bound it."""
+
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any
+from urllib.parse import urlsplit
+
+from cachetools import TTLCache
+from pydantic import Field, field_validator
+
+from ..config import ConfigError, Count
+from .threads import Threads
+from .tier import Record, Tier, TierSettings, require_extra
+
+_PARALLEL_REQUESTS = 32
+# How long an object that was seen counts as there, when deciding whether to write it again.
+_REMEMBER_S = 600
+_REMEMBERED_KEYS = 100_000
+
+
+class S3Settings(TierSettings):
+    bucket: str = Field(pattern=r"^[\w.\-]+$", description="the bucket's name, without s3://")
+    prefix: str = "kv-offload"
+    endpoint: str | None = None
+    region: str | None = None
+    tokens_per_object: Count = Field(256, ge=1)
+
+    @field_validator("endpoint")
+    @classmethod
+    def _check_endpoint(cls, endpoint: str | None) -> str | None:
+        if endpoint is not None:
+            parts = urlsplit(endpoint)
+            if parts.scheme not in ("http", "https") or not parts.hostname or "@" in endpoint:
+                raise ValueError(
+                    "expected http://HOST[:PORT] or https://HOST[:PORT], with no login"
+                )
+        return endpoint
+
+
+class S3Tier(Tier):
+    Settings = S3Settings
+    settings: S3Settings
+
+    def __init__(self, settings: S3Settings) -> None:
+        super().__init__(settings)
+        require_extra("s3", "boto3")
+        self.record_tokens = settings.tokens_per_object
+        self._lock = threading.Lock()
+        self._seen: TTLCache[bytes, bool] = TTLCache(_REMEMBERED_KEYS, _REMEMBER_S, time.monotonic)
+        self._client: Any = None
+        # Apart, so that a probe never queues behind transfers.
+        self._lookups: Threads
+        self._reads: Threads
+        self._writes: Threads
+
+    def open(self) -> None:
+        import boto3
+        from botocore import config, exceptions
+
+        self._lookups = Threads("s3-lookup", _PARALLEL_REQUESTS)
+        self._reads = Threads("s3-read", _PARALLEL_REQUESTS)
+        self._writes = Threads("s3-write", _PARALLEL_REQUESTS // 4)
+        options = config.Config(
+            connect_timeout=2,
+            read_timeout=10,
+            retries={"total_max_attempts": 2, "mode": "standard"},
+            max_pool_connections=3 * _PARALLEL_REQUESTS,
+            # Records carry a checksum of their own, which is far cheaper.
+            request_checksum_calculation="when_required",
+            response_checksum_validation="when_required",
+        )
+        settings = self.settings
+        try:
+            self._client = boto3.Session().client(
+                "s3", settings.region, endpoint_url=settings.endpoint, config=options
+            )
+            self._client.head_bucket(Bucket=settings.bucket)
+        except exceptions.ClientError as error:
+            if not 400 <= _status(error) < 500:
+                raise
+            problem = "does not exist" if _status(error) == 404 else "refuses these credentials"
+            raise ConfigError(
+                f"The s3 tier's bucket {settings.bucket!r} {problem} (HTTP {_status(error)}). "
+                "Check bucket, endpoint and region, and that the credentials may list the bucket."
+            ) from None
+        except (exceptions.ConnectionError, exceptions.HTTPClientError):
+            raise
+        except exceptions.BotoCoreError as error:
+            raise ConfigError(
+                f"The s3 tier can't be set up: {error}. Set AWS_ACCESS_KEY_ID and "
+                "AWS_SECRET_ACCESS_KEY, or give the process a profile or a role."
+            ) from None
+
+    def _object(self, key: bytes) -> dict[str, str]:
+        name = f"{self.settings.prefix.strip('/')}/{key.hex()}".lstrip("/")
+        return {"Bucket": self.settings.bucket, "Key": name}
+
+    def _request(self, call: str, key: bytes, **arguments: Any) -> Any:
+        """The response, or None if there is no such object."""
+        try:
+            response = getattr(self._client, call)(**self._object(key), **arguments)
+        except self._client.exceptions.ClientError as error:
+            if _status(error) != 404 or call == "put_object":
+                raise
+            response = None
+        with self._lock:
+            if response is None or call == "delete_object":
+                self._seen.pop(key, None)
+            else:
+                self._seen[key] = True
+        return response
+
+    def contains(self, keys: Sequence[bytes]) -> list[bool]:
+        return self._lookups.map(self._exists, keys)
+
+    def _exists(self, key: bytes) -> bool:
+        return self._request("head_object", key) is not None
+
+    def refresh(self, records: Sequence[Record]) -> list[bool]:
+        with self._lock:
+            unknown = [record.key for record in records if record.key not in self._seen]
+        found = dict(zip(unknown, self._writes.map(self._exists, unknown), strict=True))
+        return [found.get(record.key, True) for record in records]
+
+    def read(self, records: Sequence[Record]) -> list[int | None]:
+        return self._reads.map(self._read, records)
+
+    def _read(self, record: Record) -> int | None:
+        response = self._request("get_object", record.key)
+        if response is None:
+            return None
+        with response["Body"] as body:
+            size = int(response["ContentLength"])
+            return record.fill(body.read(size)) if size == record.size else size
+
+    def write(self, records: Sequence[Record]) -> int:
+        self._writes.map(lambda r: self._request("put_object", r.key, Body=r.to_bytes()), records)
+        return len(records)
+
+    def delete(self, keys: Sequence[bytes]) -> None:
+        self._writes.map(lambda key: self._request("delete_object", key), keys)
+
+    def close(self) -> None:
+        if self._client is not None:
+            for threads in (self._lookups, self._reads, self._writes):
+                threads.close()
+            self._client.close()
+
+
+def _status(error: Any) -> int:
+    return int(error.response["ResponseMetadata"]["HTTPStatusCode"])
