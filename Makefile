@@ -7,6 +7,7 @@ BIN := .venv/bin
 OLD_BIN := .venv-0.34/bin
 ENV := .venv/.installed
 OLD_ENV := .venv-0.34/.installed
+SERVERS := .tools/servers
 PYTEST := pytest -q --numprocesses 2 --dist loadfile
 
 define install
@@ -16,12 +17,12 @@ define install
 	touch $@
 endef
 
-.PHONY: demo test quick lint soak mutants
+.PHONY: demo test quick lint soak mutants servers bench-tiers
 
 demo: $(ENV)
 	$(BIN)/python examples/demo.py
 
-test: $(ENV) $(OLD_ENV)
+test: $(ENV) $(OLD_ENV) servers
 	$(OLD_BIN)/$(PYTEST) tests/connector tests/simulation tests/engine/test_reload.py \
 		-k 'not fails_without and (not test_reload or mamba)'
 	$(BIN)/$(PYTEST)
@@ -40,6 +41,15 @@ soak: $(ENV)
 
 mutants: $(ENV)
 	$(BIN)/python -m tests.simulation --mutants
+
+bench-tiers: $(ENV) servers
+	$(BIN)/python -m benchmarks.tiers
+
+servers:
+	@test -x $(SERVERS)/bin/weed || \
+		micromamba create --quiet --yes --prefix $(abspath $(SERVERS)) --override-channels \
+			--channel conda-forge valkey-server seaweedfs || \
+		echo "Without micromamba, tests that need valkey-server or weed on PATH are skipped."
 
 $(ENV): pyproject.toml examples/cpu-platform/pyproject.toml
 	$(call install,0.35)

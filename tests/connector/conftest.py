@@ -26,4 +26,5 @@ def start():
     with ExitStack() as stack:
         yield start
         for world in worlds:
-            finish(world)
+            if not world.is_shut_down:
+                finish(world)

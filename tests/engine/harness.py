@@ -5,15 +5,17 @@ import os
 import random
 import re
 import signal
-import socket
 import subprocess
 import sys
-import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 from urllib.error import URLError
 from urllib.request import Request, urlopen
+
+import psutil
+
+from ..servers import free_port, wait_until
 
 BLOCK_TOKENS = {"full": 32, "swa": 32, "mamba": 64}  # vLLM grows a block to hold a Mamba state.
 _ROOT = Path(__file__).parents[2]
@@ -37,6 +39,10 @@ class Overwriter:
         for cache in self.model_runner.kv_caches:
             for tensor in [cache] if isinstance(cache, torch.Tensor) else cache:
                 torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).fill_(0x41)
+
+    def change_one_weight(self):
+        name = "model.layers.0.self_attn.qkv_proj.weight"
+        self.model_runner.get_model().get_parameter(name).data[-1, 7] += 1
 
 
 class Answer(NamedTuple):
@@ -95,8 +101,19 @@ class Engine:
         assert self.llm.reset_prefix_cache()
         self.llm.collective_rpc("overwrite_kv_cache")
 
-    def metric(self, name):
-        return sum(m.value for m in self.llm.get_metrics() if m.name == name)
+    def empty_ram(self):
+        self.wipe_device()
+        assert self.llm.reset_prefix_cache(reset_connector=True)
+
+    def kill(self):
+        for core in self.llm.llm_engine.engine_core.resources.engine_manager.processes:
+            process = psutil.Process(core.pid)
+            for member in [*process.children(recursive=True), process]:
+                member.kill()
+
+    def metric(self, name, **labels):
+        found = [m for m in self.llm.get_metrics() if m.name == name]
+        return sum(m.value for m in found if labels.items() <= m.labels.items())
 
     def assert_reloads(self, length, loaded, seed="reload"):
         tokens = prompt(length, seed)
@@ -148,19 +165,6 @@ class Server:
         with urlopen(self.url + "/metrics", timeout=30) as response:
             text = response.read().decode()
         return sum(map(float, re.findall(rf"^{name}{{.*{label}.*}} (\S+)$", text, re.MULTILINE)))
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
-def wait_until(condition, timeout_s=30.0):
-    deadline = time.monotonic() + timeout_s
-    while not condition():
-        assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.02)
 
 
 @contextmanager

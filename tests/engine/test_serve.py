@@ -2,7 +2,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from .harness import prompt, server, transfer_config, wait_until
+from ..servers import wait_until
+from .harness import prompt, server, transfer_config
 
 TOKEN_BYTES = 4 * 2 * 2 * 32 * 4  # Layers, K and V, heads, head size, float32.
 

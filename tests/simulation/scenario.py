@@ -145,6 +145,7 @@ def draw_tiers(rng, s):
         return
     if s.calm:
         s.tiers, s.tier_steps = [{}], 0.5
+        s.settings |= {"lookup_timeout_s": 1, "probe_timeout_s": 1}
         return
     for _ in range(rng.choice([1, 1, 2])):
         mode = rng.choice(["readwrite"] * 8 + ["read", "write"])

@@ -36,6 +36,10 @@ class SimulatedTier(Tier):
             raise ConnectionResetError("simulated")
         return [key in self.store for key in keys]
 
+    def refresh(self, records):
+        self._call("refresh", len(records))
+        return [record.key in self.store for record in records]
+
     def read(self, records):
         self._call("read", sum(record.size for record in records))
         if self.world.tier_fate == "fail":  # Part of it has arrived.
@@ -45,6 +49,9 @@ class SimulatedTier(Tier):
 
     def write(self, records):
         self._call("write", len(records))
+        if self.world.tier_fate == "fail":  # A tier that does not publish atomically.
+            self.store[records[0].key] = records[0].to_bytes()[:70]
+            raise ConnectionResetError("simulated")
         self.store.update((record.key, record.to_bytes()) for record in records)
         return len(records)
 

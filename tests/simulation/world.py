@@ -111,7 +111,7 @@ class World:
         self.weights, self.lora_content = 0, b"first"
         self.fates = {kind: deque() for kind in ("load", "store", "probe", "read", "write")}
         """What becomes of the next copies, for tests that direct them."""
-        self.started = False
+        self.started = self.is_shut_down = False
         self.starting = threading.local()
         self.scripts, self.requests, self.hits, self.errors = {}, {}, {}, []
         self.metrics = {}
@@ -144,6 +144,7 @@ class World:
             self.shut_down()
 
     def shut_down(self):
+        self.is_shut_down = True
         for connector in (self.scheduler.connector, *(rank.connector for rank in self.ranks)):
             connector.shutdown()
 
@@ -230,7 +231,8 @@ class World:
             else:
                 since = self._waiting_since.setdefault(request, self.timeline.now)
                 waited = self.timeline.now - since
-                assert self.s.multi or waited <= LOOKUP_TIMEOUT_S, "deferred past the deadline"
+                deadline = self.s.settings.get("lookup_timeout_s", LOOKUP_TIMEOUT_S)
+                assert self.s.multi or waited <= deadline, "deferred past the deadline"
             return answer
 
         def note_hit(request, blocks, tokens):
@@ -397,7 +399,7 @@ class World:
 
     @property
     def quarantined_blocks(self):
-        return sum(half.shared.pins.quarantined_blocks for half in self.halves)
+        return self.halves[0].shared.pins.quarantined_blocks if self.halves else 0
 
     def sleep_and_wake(self, mode="abort", reset_connector=True):
         if mode == "abort":

@@ -14,12 +14,13 @@ from weakref import WeakKeyDictionary
 _MOST_PINNED = 0.25
 
 
-class _ReuseLog:
+class _PoolLog:
     """When each watched block was last handed out, on a clock that ticks with each such event."""
 
     def __init__(self, num_blocks: int) -> None:
         self.now = 0
         self.reused_at = [0] * num_blocks
+        self.quarantined_blocks = 0
 
     def __call__(self, block: Any) -> None:
         self.now += 1
@@ -27,7 +28,7 @@ class _ReuseLog:
 
 
 # A block has one watcher, so connectors that share a pool must share that too.
-_REUSE_LOGS: WeakKeyDictionary[Any, _ReuseLog] = WeakKeyDictionary()
+_POOL_LOGS: WeakKeyDictionary[Any, _PoolLog] = WeakKeyDictionary()
 
 
 @dataclass(eq=False, slots=True)
@@ -45,12 +46,11 @@ class Source:
 class Pins:
     def __init__(self, pool: Any) -> None:
         self._pool = pool
-        self._log = _REUSE_LOGS.setdefault(pool, _ReuseLog(pool.num_gpu_blocks))
+        self._log = _POOL_LOGS.setdefault(pool, _PoolLog(pool.num_gpu_blocks))
         self._limit = int(pool.num_gpu_blocks * _MOST_PINNED)
         self._pinned: dict[Source, None] = {}
         self._pinned_blocks = 0
         self._unmoved: set[Source] = set()
-        self.quarantined_blocks = 0
 
     def pin(self, owner: object, blocks: Sequence[Any]) -> Source:
         self._pool.touch(blocks)
@@ -122,11 +122,16 @@ class Pins:
     def quarantine(self, blocks: Sequence[Any]) -> None:
         """Keep blocks that a stuck load may still write from everyone."""
         self._pool.touch(blocks)
-        self.quarantined_blocks += len(blocks)
+        self._log.quarantined_blocks += len(blocks)
 
     def end_quarantine(self, blocks: Sequence[Any]) -> None:
         self._pool.free_blocks(blocks)
-        self.quarantined_blocks -= len(blocks)
+        self._log.quarantined_blocks -= len(blocks)
+
+    @property
+    def quarantined_blocks(self) -> int:
+        """By any connector on this pool."""
+        return self._log.quarantined_blocks
 
     def only_quarantine_is_in_use(self) -> bool:
         used = self._pool.num_gpu_blocks - 1 - self._pool.get_num_free_blocks()

@@ -46,10 +46,12 @@ class Catalog:
     def chunk_blocks(self, group: int) -> int:
         return self.layout.chunk_tokens // self.layout.groups[group].block_tokens
 
+    def record_blocks(self, group: int) -> int:
+        return self.span * self.chunk_blocks(group)
+
     def entries(self, group: int, extent: range, wanted: range) -> Iterator[Entry]:
         """The records of `extent`, which ends on a chunk, that hold any of the `wanted` blocks."""
-        per_chunk = self.chunk_blocks(group)
-        step = self.span * per_chunk
+        per_chunk, step = self.chunk_blocks(group), self.record_blocks(group)
         for start in range(wanted.start // step * step, wanted.stop, step):
             blocks = range(max(start, extent.start), min(start + step, extent.stop))
             digest = self._hash.copy()

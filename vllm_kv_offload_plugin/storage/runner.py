@@ -113,6 +113,7 @@ class TierRunner:
             return now < stop_at and not job.stuck
 
         job.started_at = self._clock()
+        job.deadline = job.started_at + job.timeout_s
         try:
             return work(job.progress, go_on)
         finally:
@@ -141,8 +142,13 @@ class TierRunner:
                 yield (
                     self._ending(job_id, job, late=True) if job.stuck else self._ended(job_id, job)
                 )
-            elif job.deadline <= now and not job.stuck:
+            elif job.deadline <= now and not job.stuck and not self._is_in_a_burst(job, now):
                 yield self._overdue(job_id, job, now)
+
+    def _is_in_a_burst(self, job: _Job, now: float) -> bool:
+        """A probe that only queues behind others, which are being answered, is not late."""
+        is_queued = job.lane is Lane.PROBE and not job.future.running()
+        return is_queued and now < self._busy_until[Lane.PROBE] + job.timeout_s
 
     def _ended(self, job_id: int, job: _Job) -> Ending:
         health = self._health[job.lane]

@@ -1,6 +1,7 @@
 """A small thread pool that a stalled server can't keep the process alive with."""
 
 import threading
+import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
 from queue import SimpleQueue
@@ -8,6 +9,8 @@ from typing import TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+_CLOSE_WAIT_S = 1.0
 
 
 class Threads:
@@ -50,5 +53,6 @@ class Threads:
     def close(self) -> None:
         for _ in self._threads:
             self._queue.put(None)
+        deadline = time.monotonic() + _CLOSE_WAIT_S
         for thread in self._threads:
-            thread.join(0.05)
+            thread.join(max(deadline - time.monotonic(), 0))

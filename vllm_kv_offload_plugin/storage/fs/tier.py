@@ -12,6 +12,7 @@ from pydantic import Field, field_validator
 from ...config import ConfigError, Size
 from ...logs import logger
 from ...sizes import format_size
+from ..threads import Threads
 from ..tier import Record, Tier, TierSettings
 from .files import Files
 from .folder import Folder
@@ -50,6 +51,7 @@ class FsTier(Tier):
         self._files = Files(self._folder)
         self._space: Space | None = None
         self._preparing = threading.Lock()
+        self._checker: Threads | None = None
 
     def open(self) -> None:
         if not self.settings.writes:
@@ -70,7 +72,8 @@ class FsTier(Tier):
                 self._folder.create()
                 space = Space(self._folder, self.settings.max_bytes or self._default_bound())
                 if space.tidy():
-                    threading.Thread(target=_check, args=(space,), daemon=True).start()
+                    self._checker = Threads("scan", 1)
+                    self._checker.submit(lambda: _check(space))
                 self._space = space
             return self._space
 
@@ -129,6 +132,10 @@ class FsTier(Tier):
 
     def delete(self, keys: Sequence[bytes]) -> None:
         self._prepared().delete(keys)
+
+    def close(self) -> None:
+        if self._checker is not None:
+            self._checker.close()
 
 
 def _check(space: Space) -> None:

@@ -1,0 +1,1 @@
+"""Benchmarks. Each runs beside its peer or limit in one run, and prints ratios."""

@@ -1,0 +1,214 @@
+"""Reads from each tier beside the disk's limit and vLLM's fs tier, and what busy tiers cost."""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+
+from tests.servers import s3_server, valkey_server
+from vllm_kv_offload_plugin.cache.groups import Kind, KVGroup, KVLayout
+from vllm_kv_offload_plugin.cache.keys import Keys
+from vllm_kv_offload_plugin.storage import create_tiers
+from vllm_kv_offload_plugin.storage.catalog import Catalog, Namespace, span_chunks
+from vllm_kv_offload_plugin.storage.mover import Mover, Part
+from vllm_kv_offload_plugin.storage.runner import Lane, TierRunner
+from vllm_kv_offload_plugin.transfer.pool import HostPool
+
+from .report import compare
+
+MIB = 1 << 20
+LAYOUT = KVLayout((KVGroup(0, Kind.FULL, 16),), 16)
+JOB_BYTES = 16 * MIB  # As the scheduler half splits a read.
+PARALLEL = 8
+
+
+def rate(size: int, action: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    action()
+    return size / (time.perf_counter() - started) / 1e9
+
+
+class Prompt:
+    """One long prompt in a pool, moved by the code that a worker runs, checksums included."""
+
+    def __init__(self, settings: dict[str, object], chunk_bytes: int, size: int) -> None:
+        (self.tier,) = create_tiers([settings])
+        self.runner = TierRunner(self.tier, "benchmark", time.monotonic)
+        self.runner.open()
+        self.size, self.chunks = size, size // chunk_bytes
+        self.pool = HostPool(self.chunks, chunk_bytes, [1])
+        self.pool.array[:] = np.frombuffer(os.urandom(MIB) * (size // MIB), np.uint8)
+        self.mover = Mover(self.pool.array, chunk_bytes, [1], [chunk_bytes])
+        self.span = span_chunks(LAYOUT, self.tier.record_tokens)
+        self.job_chunks = max(JOB_BYTES // chunk_bytes // self.span, 1) * self.span
+        self.job_ids = count()
+        self.write()
+
+    def _run(self, lane: Lane, jobs: list[Callable[..., object]]) -> list[object]:
+        for job in jobs:
+            self.runner.submit(next(self.job_ids), lane, job, 600)
+        endings = []
+        while len(endings) < len(jobs):
+            time.sleep(0.001)
+            endings += self.runner.poll()
+        assert all(ending.success for ending in endings)
+        return [ending.progress for ending in endings]
+
+    def _part(self, blocks: range) -> Part:
+        return Part(0, blocks, blocks, range(self.chunks))
+
+    def write(self) -> None:
+        """Under new keys."""
+        keys = Keys([os.urandom(32) for _ in range(self.chunks)])
+        self.catalog = Catalog(LAYOUT, self.span, Namespace(bytes(32), b""), b"", keys)
+        parts = [self._part(range(self.chunks))]
+        self._run(
+            Lane.WRITE, [partial(self.mover.write, self.tier, self.catalog, parts, time.time_ns())]
+        )
+
+    def read(self) -> None:
+        blocks = range(self.chunks)
+        parts = [self._part(blocks[n : n + self.job_chunks]) for n in blocks[:: self.job_chunks]]
+        jobs = [partial(self.mover.read, self.tier, self.catalog, part) for part in parts]
+        assert sum(progress.blocks for progress in self._run(Lane.READ, jobs)) == self.chunks
+
+
+def disk_limit(folder: Path, chunk_bytes: int, size: int) -> tuple[str, Callable[[], float]]:
+    file = folder / "plain"
+    file.write_bytes(os.urandom(MIB) * (size // MIB))
+    os.sync()
+    if not shutil.which("fio"):
+        dd = [
+            "dd",
+            f"if={file}",
+            "of=/dev/null",
+            f"bs={chunk_bytes}",
+            "iflag=direct",
+            "status=none",
+        ]
+        return "dd, O_DIRECT", lambda: rate(size, lambda: subprocess.run(dd, check=True))
+    share = size // PARALLEL
+    fio = ["fio", "--name=read", f"--filename={file}", "--readonly", "--direct=1", "--thread"]
+    fio += [f"--bs={chunk_bytes}", f"--numjobs={PARALLEL}", f"--size={share}"]
+    fio += [f"--offset_increment={share}", "--group_reporting", "--output-format=json"]
+
+    def measure() -> float:
+        return json.loads(subprocess.check_output(fio))["jobs"][0]["read"]["bw_bytes"] / 1e9
+
+    return f"fio, O_DIRECT, {PARALLEL} threads", measure
+
+
+def vllm_reader(folder: Path, prompt: Prompt) -> Callable[[int], None]:
+    """The call in which vLLM's fs tier reads one request's blocks, on one thread."""
+    from vllm.v1.kv_offload.tiering.fs.io import batch_load_block, batch_store_block
+
+    view, chunk_bytes = prompt.pool.array.data, prompt.pool.frame_bytes
+    paths = [str(folder / "vllm" / f"{n % 64}/{n}") for n in range(prompt.chunks)]
+    offsets = [n * chunk_bytes for n in range(prompt.chunks)]
+    batch_store_block(paths, view, offsets, chunk_bytes)
+
+    def read(requests: int) -> None:
+        def load(n: int) -> None:
+            batch_load_block(paths[n::requests], view, offsets[n::requests], chunk_bytes)
+
+        with ThreadPoolExecutor(requests) as threads:
+            list(threads.map(load, range(requests)))
+
+    return read
+
+
+def compare_reads(folder: Path, servers: dict[str, dict], chunk_bytes: int, size: int) -> None:
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        ours = Prompt({"type": "fs", "root_dir": scratch, "max_bytes": 2 * size}, chunk_bytes, size)
+        theirs = vllm_reader(Path(scratch), ours)
+        limit_name, limit = disk_limit(Path(scratch), chunk_bytes, size)
+        contenders = {
+            limit_name: limit,
+            "fs, one request": lambda: rate(size, ours.read),
+            "vLLM's fs, one request": lambda: rate(size, lambda: theirs(1)),
+            f"vLLM's fs, {PARALLEL} requests": lambda: rate(size, lambda: theirs(PARALLEL)),
+        }
+        for name, settings in servers.items():
+            remote = Prompt(settings, chunk_bytes, size // 4)
+            contenders[f"{name} on loopback"] = partial(rate, remote.size, remote.read)
+        compare(
+            f"Reading {size // MIB} MiB in chunks of {chunk_bytes >> 10} KiB", "GB/s", contenders, 7
+        )
+
+
+def compare_steps(folder: Path, tiers: dict[str, dict]) -> None:
+    os.environ |= {"TORCH_CPU_PLATFORM": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+    os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_LOGGING_LEVEL": "ERROR"}
+    import torch
+    from torch_cpu_platform.tiny_models import write_models
+    from vllm import LLM, SamplingParams
+
+    write_models(folder)
+    options = {
+        "enforce_eager": True,
+        "skip_tokenizer_init": True,
+        "kv_cache_memory_bytes": 16 * MIB,
+    }
+    llm = LLM(str(folder / "full"), dtype="float32", block_size=32, max_model_len=512, **options)
+    torch.set_num_threads(1)
+    sampling = SamplingParams(temperature=0, max_tokens=200, ignore_eos=True, detokenize=False)
+
+    def step_ms(prompt: Prompt | None = None) -> float:
+        done = threading.Event()
+
+        def churn() -> None:
+            while prompt and not done.is_set():
+                prompt.read()
+                prompt.write()
+
+        busy = threading.Thread(target=churn)
+        busy.start()
+        started = time.perf_counter()
+        llm.generate([{"prompt_token_ids": [5] * 8}] * 4, sampling, use_tqdm=False)
+        seconds = time.perf_counter() - started
+        done.set()
+        busy.join()
+        return 1000 * seconds / sampling.max_tokens
+
+    step_ms()
+    contenders = {"no tier": step_ms}
+    for name, settings in tiers.items():
+        contenders[f"{name}, saturated"] = partial(step_ms, Prompt(settings, 2 * MIB, 64 * MIB))
+    compare("A decode step, while a tier in the same process reads and writes", "ms", contenders, 3)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--folder", help="on the disk to measure; needs 6 GiB")
+    parser.add_argument("--fs-only", action="store_true", help="skip the servers and the engine")
+    args = parser.parse_args()
+    os.environ["TORCH_CPU_PLATFORM"] = "1"
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=args.folder)))
+        servers = {}
+        if not args.fs_only:
+            bound = ("--maxmemory", "1gb", "--maxmemory-policy", "allkeys-lru")
+            port, _ = stack.enter_context(valkey_server(folder / "valkey", *bound))
+            servers["valkey"] = {"type": "valkey", "url": f"valkey://127.0.0.1:{port}"}
+            servers["s3"] = stack.enter_context(s3_server(folder / "s3"))
+        compare_reads(folder, servers, 2 * MIB, 1024 * MIB)
+        compare_reads(folder, servers, 64 << 10, 256 * MIB)
+        if not args.fs_only:
+            fs = {"type": "fs", "root_dir": str(folder / "fs"), "max_bytes": "1GiB"}
+            compare_steps(folder, {"fs": fs, **servers})
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,93 @@
+"""What every tier must do. Subclass `TierContract`, and give it a `settings` fixture."""
+
+import mmap
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from vllm_kv_offload_plugin import Record
+from vllm_kv_offload_plugin.storage import create_tiers
+
+
+def open_tier(settings):
+    (tier,) = create_tiers([settings])
+    tier.open()
+    return tier
+
+
+def buffers(*sizes, fill=None):
+    """Page-aligned, like a pool's frames."""
+    made = [np.frombuffer(mmap.mmap(-1, size), np.uint8) for size in sizes]
+    for buffer in made:
+        buffer[:] = (
+            np.random.default_rng(len(buffer)).integers(256, size=len(buffer))
+            if fill is None
+            else fill
+        )
+    return made
+
+
+def record(*sizes, fill=None, used_ns=0):
+    return Record(os.urandom(32), buffers(*sizes, fill=fill), used_ns)
+
+
+def read_back(tier, key, *sizes):
+    target = Record(key, buffers(*sizes, fill=0))
+    (size,) = tier.read([target])
+    return target.to_bytes() if size == target.size else size
+
+
+class TierContract:
+    @pytest.fixture
+    def tier(self, settings):
+        tier = open_tier(settings)
+        yield tier
+        tier.close()
+
+    @pytest.mark.parametrize(
+        "sizes", [(1,), (4096,), (8192, 4096, 64), (1000, 4096, 64), (3 << 20, 64), (4096,) * 1100]
+    )
+    def test_value_comes_back_however_it_is_split(self, tier, sizes):
+        written = record(*sizes)
+        assert tier.write([written]) == 1
+        assert read_back(tier, written.key, *sizes) == written.to_bytes()
+        assert read_back(tier, written.key, sum(sizes)) == written.to_bytes()
+
+    def test_batches_keep_their_order(self, tier):
+        records = [record(100, fill=number) for number in range(40)]
+        assert tier.write(records[::2]) == 20
+        keys, present = [r.key for r in records], [True, False] * 20
+        assert tier.contains(keys) == present
+        assert tier.refresh([Record(key, (), 1) for key in keys]) == present
+        targets = [Record(key, buffers(100, fill=255)) for key in keys]
+        assert tier.read(targets) == [100, None] * 20
+        assert [t.to_bytes() for t in targets[::2]] == [r.to_bytes() for r in records[::2]]
+
+    @pytest.mark.parametrize("expected", [4095, 4097, 8192])
+    def test_value_of_another_size_shows(self, tier, expected):
+        for written in (record(4096), record(20_000)):
+            tier.write([written])
+            assert read_back(tier, written.key, expected) not in (None, expected)
+            assert isinstance(read_back(tier, written.key, expected), int)
+
+    def test_deleted_value_is_gone_and_can_be_written_again(self, tier):
+        written = record(100)
+        tier.write([written])
+        tier.delete([written.key, os.urandom(32)])
+        assert tier.refresh([written]) == tier.contains([written.key]) == [False]
+        tier.write([written])
+        assert read_back(tier, written.key, 100) == written.to_bytes()
+
+    def test_another_instance_sees_whole_values_only(self, tier, settings):
+        other, key = open_tier(settings), os.urandom(32)
+
+        def race(number):
+            user = (tier, other)[number % 2]
+            user.write([Record(key, buffers(300_000, fill=number))])
+            return set(read_back(user, key, 300_000))
+
+        with ThreadPoolExecutor(4) as threads:
+            assert all(len(values) == 1 for values in threads.map(race, range(12)))
+        other.close()

@@ -1,0 +1,70 @@
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+from vllm_kv_offload_plugin.config import ConfigError
+from vllm_kv_offload_plugin.storage import _TIERS, create_tiers, tier
+from vllm_kv_offload_plugin.storage.adapters import Adapter, AdapterFingerprints
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [
+        ({"root_dir": "/x"}, 'secondary_tiers[0] needs a "type"'),
+        ({"type": "disk"}, "'disk' is unknown. Choose one of: fs, s3, valkey"),
+        ({"type": "fs"}, "root_dir is required"),
+        ({"type": "fs", "root_dir": "/x", "max_byte": 1}, "Did you mean 'max_bytes'?"),
+        ({"type": "fs", "root_dir": "/x", "max_bytes": 100}, 'at least "1MiB"'),
+        ({"type": "fs", "root_dir": "/x", "access_mode": "ro"}, "'readwrite', 'read' or 'write'"),
+        ({"type": "s3", "bucket": "s3://name"}, "bucket: String should match"),
+        ({"type": "s3", "bucket": "name", "endpoint": "host:9000"}, "expected http://HOST"),
+        ({"type": "Absent", "module_path": "json"}, "has no attribute 'Absent'"),
+    ],
+)
+def test_wrong_setting_stops_the_start(entry, message):
+    with pytest.raises(ConfigError, match=re.escape(message)):
+        create_tiers([entry])
+
+
+@pytest.mark.parametrize(
+    "entry", [{"type": "valkey", "url": "valkey://127.0.0.1"}, {"type": "s3", "bucket": "name"}]
+)
+def test_missing_extra_gives_the_command_that_installs_it(mocker, entry):
+    mocker.patch.object(tier, "find_spec", return_value=None)
+    with pytest.raises(ConfigError, match=re.escape(f"pip install '.[{entry['type']}]'")):
+        create_tiers([entry])
+
+
+def test_tier_is_found_by_entry_point(tmp_path, monkeypatch):
+    info = tmp_path / "other-1.0.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: other\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text(
+        "[vllm_kv_offload_plugin.tiers]\nother = vllm_kv_offload_plugin.storage.fs:FsTier\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    (found,) = create_tiers([{"type": "other", "root_dir": "/x"}])
+    assert type(found) is _TIERS.built_in["fs"]
+
+
+def test_every_setting_is_documented():
+    manual = (Path(__file__).parents[2] / "docs/storage.md").read_text()
+    names = {name for built in _TIERS.built_in.values() for name in built.Settings.model_fields}
+    assert names <= set(re.findall(r"^\| `(\w+)` \|", manual, re.MULTILINE))
+
+
+def test_adapter_is_known_by_content_and_distrusted_once_that_changes(tmp_path, logged):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    weights = tmp_path / "adapter_model.safetensors"
+    weights.write_bytes(b"old")
+    adapter, running = Adapter(1, str(tmp_path)), AdapterFingerprints(Path)
+    old = running.of(adapter)
+    assert old == AdapterFingerprints(Path).of(adapter)
+    (tmp_path / "replacement").write_bytes(b"new")
+    os.replace(tmp_path / "replacement", weights)  # noqa: PTH105
+    assert AdapterFingerprints(Path).of(adapter) not in (old, None)
+    assert [running.of(adapter) for _ in range(2)] == [None, None]
+    assert running.of(Adapter(2, str(tmp_path / "absent"))) is None
+    assert len(logged) == 2
