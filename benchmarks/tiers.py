@@ -102,10 +102,14 @@ def disk_limit(folder: Path, chunk_bytes: int, size: int) -> tuple[str, Callable
     share = size // PARALLEL
     fio = ["fio", "--name=read", f"--filename={file}", "--readonly", "--direct=1", "--thread"]
     fio += [f"--bs={chunk_bytes}", f"--numjobs={PARALLEL}", f"--size={share}"]
+    fio += ["--iomem=malloc", f"--iomem_align={2 * MIB}"]
     fio += [f"--offset_increment={share}", "--group_reporting", "--output-format=json"]
 
     def measure() -> float:
-        return json.loads(subprocess.check_output(fio))["jobs"][0]["read"]["bw_bytes"] / 1e9
+        # Huge pages for its buffers, as the pool has. With small ones a disk can be far slower.
+        env = os.environ | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+        report = json.loads(subprocess.check_output(fio, env=env))
+        return report["jobs"][0]["read"]["bw_bytes"] / 1e9
 
     return f"fio, O_DIRECT, {PARALLEL} threads", measure
 
@@ -129,7 +133,7 @@ def vllm_reader(folder: Path, prompt: Prompt) -> Callable[[int], None]:
     return read
 
 
-def compare_reads(folder: Path, servers: dict[str, dict], chunk_bytes: int, size: int) -> None:
+def compare_disk_reads(folder: Path, chunk_bytes: int, size: int) -> None:
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         ours = Prompt({"type": "fs", "root_dir": scratch, "max_bytes": 2 * size}, chunk_bytes, size)
         theirs = vllm_reader(Path(scratch), ours)
@@ -140,12 +144,17 @@ def compare_reads(folder: Path, servers: dict[str, dict], chunk_bytes: int, size
             "vLLM's fs, one request": lambda: rate(size, lambda: theirs(1)),
             f"vLLM's fs, {PARALLEL} requests": lambda: rate(size, lambda: theirs(PARALLEL)),
         }
-        for name, settings in servers.items():
-            remote = Prompt(settings, chunk_bytes, size // 4)
-            contenders[f"{name} on loopback"] = partial(rate, remote.size, remote.read)
-        compare(
-            f"Reading {size // MIB} MiB in chunks of {chunk_bytes >> 10} KiB", "GB/s", contenders, 7
-        )
+        compare(title(size, chunk_bytes), "GB/s", contenders, rounds=15)
+
+
+def compare_tier_reads(tiers: dict[str, dict], chunk_bytes: int, size: int) -> None:
+    prompts = {name: Prompt(settings, chunk_bytes, size) for name, settings in tiers.items()}
+    contenders = {name: partial(rate, size, prompt.read) for name, prompt in prompts.items()}
+    compare(f"{title(size, chunk_bytes)}, servers on loopback", "GB/s", contenders)
+
+
+def title(size: int, chunk_bytes: int) -> str:
+    return f"Reading {size // MIB} MiB in chunks of {chunk_bytes >> 10} KiB"
 
 
 def compare_steps(folder: Path, tiers: dict[str, dict]) -> None:
@@ -197,17 +206,21 @@ def main() -> None:
     os.environ["TORCH_CPU_PLATFORM"] = "1"
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=args.folder)))
-        servers = {}
-        if not args.fs_only:
-            bound = ("--maxmemory", "1gb", "--maxmemory-policy", "allkeys-lru")
-            port, _ = stack.enter_context(valkey_server(folder / "valkey", *bound))
-            servers["valkey"] = {"type": "valkey", "url": f"valkey://127.0.0.1:{port}"}
-            servers["s3"] = stack.enter_context(s3_server(folder / "s3"))
-        compare_reads(folder, servers, 2 * MIB, 1024 * MIB)
-        compare_reads(folder, servers, 64 << 10, 256 * MIB)
-        if not args.fs_only:
-            fs = {"type": "fs", "root_dir": str(folder / "fs"), "max_bytes": "1GiB"}
-            compare_steps(folder, {"fs": fs, **servers})
+        # Before the servers start, since they use the same disk in the background.
+        compare_disk_reads(folder, 2 * MIB, 1024 * MIB)
+        compare_disk_reads(folder, 64 << 10, 256 * MIB)
+        if args.fs_only:
+            return
+        bound = ("--maxmemory", "1gb", "--maxmemory-policy", "allkeys-lru")
+        port, _ = stack.enter_context(valkey_server(folder / "valkey", *bound))
+        tiers = {
+            "fs": {"type": "fs", "root_dir": str(folder / "fs"), "max_bytes": "1GiB"},
+            "valkey": {"type": "valkey", "url": f"valkey://127.0.0.1:{port}"},
+            "s3": stack.enter_context(s3_server(folder / "s3")),
+        }
+        compare_tier_reads(tiers, 2 * MIB, 256 * MIB)
+        compare_tier_reads(tiers, 64 << 10, 64 * MIB)
+        compare_steps(folder, tiers)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Keeps vLLM's KV cache in host RAM, and loads it back instead of recomputing it.
+"""Keeps vLLM's KV cache in host RAM and storage, and loads it back instead of recomputing it.
 
 The names below are the public interface. Every module under this one is private.
 They are imported on first use, so importing the package imports neither torch nor vLLM.

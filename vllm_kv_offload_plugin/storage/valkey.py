@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 from urllib.parse import parse_qs, unquote, urlsplit
 
+import numpy as np
 from pydantic import Field, SecretStr, field_validator
 
 from ..config import ConfigError, Count
@@ -144,7 +145,7 @@ class ValkeyTier(Tier):
 
     def write(self, records: Sequence[Record]) -> int:
         ttl = self.settings.ttl_s
-        self._each(records[::-1], lambda p, r: p.set(self._name(r.key), r.to_bytes(), ex=ttl))
+        self._each(records[::-1], lambda p, r: p.set(self._name(r.key), _joined(r), ex=ttl))
         return len(records)
 
     def delete(self, keys: Sequence[bytes]) -> None:
@@ -153,3 +154,8 @@ class ValkeyTier(Tier):
     def close(self) -> None:
         if self._client is not None:
             self._client.close()
+
+
+def _joined(record: Record) -> memoryview:
+    """numpy copies without the GIL, and the client sends a view without another copy."""
+    return np.concatenate(record.buffers).data
