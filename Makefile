@@ -12,7 +12,7 @@ PYTEST := pytest -q --numprocesses 2 --dist loadfile
 
 define install
 	uv venv --quiet --allow-existing --python '>=3.11,<3.15' $(@D)
-	uv pip install --quiet --python $(@D) 'vllm==$(1).*' -e '.[valkey,s3]' -e examples/cpu-platform \
+	uv pip install --quiet --python $(@D) 'vllm==$(1).*' -e '.[valkey,s3,plot]' -e examples/cpu-platform \
 		--group test --group lint
 	touch $@
 endef

@@ -51,7 +51,8 @@ def test_bad_sizes(value):
         ({"blocks_per_chunk": 2, "block_size": 64}, "both set the chunk size. Keep one"),
         ({"blocks_per_chunk": 0}, "blocks_per_chunk: Input should be greater than or equal to 1"),
         ({"store_threshold": True}, "store_threshold: expected a number"),
-        ({"eviction_policy": "fifo"}, "'lru'"),
+        ({"tenant_quotas": {"a": "1MiB", "b": 1}}, "add up to more than cpu_bytes_to_use"),
+        ({"priority_range": [1, 3]}, "include the default, 0"),
         ({"lookup_timeout_s": float("inf")}, "lookup_timeout_s: Input should be a finite number"),
     ],
 )

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .cache.context import ReqContext
     from .cache.manager import OffloadingManager
+    from .cache.policies.base import Policy
     from .connector.connector import KVOffloadConnector
     from .connector.connector import KVOffloadConnector as OffloadingConnector
     from .spec import OffloadingSpec
@@ -23,6 +24,7 @@ __all__ = [
     "OffloadingConnector",
     "OffloadingManager",
     "OffloadingSpec",
+    "Policy",
     "Record",
     "ReqContext",
     "Tier",
@@ -36,6 +38,7 @@ _HOMES = {
     "KVOffloadConnector": ".connector.connector",
     "OffloadingManager": ".cache.manager",
     "OffloadingSpec": ".spec",
+    "Policy": ".cache.policies.base",
     "ReqContext": ".cache.context",
     "Record": ".storage.tier",
     "Tier": ".storage.tier",

@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
@@ -21,6 +21,7 @@ def _not_a_bool(value: object) -> object:
 
 Size = Annotated[int, BeforeValidator(parse_size)]
 Count = Annotated[int, BeforeValidator(_not_a_bool)]
+Priority = Annotated[Count, Field(ge=-16, le=16)]
 Seconds = Annotated[float, BeforeValidator(_not_a_bool), Field(allow_inf_nan=False)]
 
 
@@ -56,7 +57,13 @@ class Settings(StrictSettings):
     cpu_bytes_to_use: Size = Field(description='the host RAM to use, such as "64GiB"')
     blocks_per_chunk: Count | None = Field(None, ge=1)
     block_size: Count | None = Field(None, ge=1)
-    eviction_policy: Literal["lru", "arc"] = "lru"
+    eviction_policy: str = "hazard"
+    cache_policy_module_path: str | None = Field(None, min_length=1)
+    tenant_quotas: dict[Annotated[str, Field(min_length=1)], Size] = Field({}, max_length=1024)
+    priority_range: tuple[Priority, Priority] = (0, 0)
+    max_retained_share: float = Field(0.25, ge=0, le=0.9)
+    record_trace: str | None = Field(None, min_length=1)
+    record_trace_max_bytes: Size = 1 << 30
     store_threshold: Count = Field(0, ge=0)
     max_tracker_size: Count = Field(64_000, ge=1)
     offload_prompt_only: bool = False
@@ -71,7 +78,11 @@ class Settings(StrictSettings):
     spec_options: dict[str, Any] = Field(default_factory=dict)
 
     @model_validator(mode="after")
-    def _one_chunk_size(self) -> Self:
+    def _fit_together(self) -> Self:
         if self.blocks_per_chunk is not None and self.block_size is not None:
             raise ValueError("blocks_per_chunk and block_size both set the chunk size. Keep one")
+        if sum(self.tenant_quotas.values()) > self.cpu_bytes_to_use:
+            raise ValueError("tenant_quotas add up to more than cpu_bytes_to_use. Lower them")
+        if not self.priority_range[0] <= 0 <= self.priority_range[1]:
+            raise ValueError("priority_range must be [lowest, highest], and include the default, 0")
         return self

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 from .cache.groups import KVGroup, KVLayout
 from .cache.host_cache import HostCache
 from .cache.manager import OffloadingManager
+from .cache.policies import POLICIES
+from .cache.policies.base import Policy
 from .config import Settings
 from .discovery import ExtensionPoint
 
@@ -47,6 +49,17 @@ _SPECS = ExtensionPoint(
     name_setting="spec_name",
     module_setting="spec_module_path",
 )
+_POLICIES = ExtensionPoint(
+    base=Policy,
+    built_in=POLICIES,
+    entry_point_group="vllm_kv_offload_plugin.policies",
+    name_setting="eviction_policy",
+    module_setting="cache_policy_module_path",
+)
+
+
+def find_policy(name: str, module_path: str | None) -> type[Policy]:
+    return _POLICIES.find(name, module_path)
 
 
 def find_spec(settings: Settings) -> type[OffloadingSpec]:

@@ -1,4 +1,4 @@
-"""Serves requests from a `HostCache` as the scheduler half would, with copies that end at once."""
+"""A small cache, whose prompts are strings or lists."""
 
 import hashlib
 
@@ -6,9 +6,8 @@ from vllm_kv_offload_plugin.cache.context import ReqContext
 from vllm_kv_offload_plugin.cache.groups import Kind, KVGroup, KVLayout
 from vllm_kv_offload_plugin.cache.host_cache import HostCache
 from vllm_kv_offload_plugin.cache.keys import Keys
-from vllm_kv_offload_plugin.cache.lookup import longest_ready
-from vllm_kv_offload_plugin.cache.manager import OffloadingManager
 from vllm_kv_offload_plugin.cache.policies import POLICIES
+from vllm_kv_offload_plugin.cache.replay import Replay
 
 
 def keys_of(chunks):
@@ -20,41 +19,22 @@ def keys_of(chunks):
     return Keys(keys)
 
 
-class Driver:
+class Driver(Replay):
     def __init__(self, frames, kinds=(Kind.FULL,), block_frames=None, policy="lru", **options):
         groups = tuple(KVGroup(index, kind, 1, 3) for index, kind in enumerate(kinds))
-        self.layout = KVLayout(groups, 1)
         block_frames = block_frames or [1] * len(groups)
-        self.cache = HostCache(self.layout, block_frames, frames, POLICIES[policy], **options)
-        self.managers = [OffloadingManager(group, self.cache) for group in groups]
+        super().__init__(
+            HostCache(KVLayout(groups, 1), block_frames, frames, POLICIES[policy], **options)
+        )
 
-    def hit(self, chunks):
-        keys, context = keys_of(chunks), ReqContext("lookup")
-        answers = [manager.lookup(keys, context) for manager in self.managers]
-        return longest_ready(self.layout, answers, 0, len(keys))
+    def peek(self, chunks):
+        return self.hit(keys_of(chunks), ReqContext("lookup"))
 
-    def start(self, chunks, context=None):
+    def begin(self, chunks, context=None):
         """Returns the request's context, and its stores in flight."""
-        keys, context = keys_of(chunks), context or ReqContext("request")
-        sighting = [manager.touch(keys, context) for manager in self.managers][0]  # noqa: RUF015
-        end = min(len(keys), sighting.admitted)
-        stores = []
-        for point in sorted({min(sighting.fork, end), end} - {0}):
-            for manager in self.managers:
-                stores += manager.prepare_store(keys, manager.group.needed_blocks(point), context)
-        return context, stores
+        context = context or ReqContext("request")
+        return context, self.start(keys_of(chunks), context)
 
-    def complete(self, context, stores):
-        for slots in stores:
-            self.managers[slots.group].complete_store(slots, context, written=len(slots.blocks))
-
-    def finish(self, context):
-        for manager in self.managers:
-            manager.request_finished(context)
-
-    def serve(self, chunks):
-        hit = self.hit(chunks)
-        context, stores = self.start(chunks)
-        self.complete(context, stores)
-        self.finish(context)
-        return hit
+    def ask(self, chunks, after_s=1.0, **context):
+        context = ReqContext("request", prompt_tokens=len(chunks), **context)
+        return self.serve(keys_of(chunks), context, self.cache.now + after_s)

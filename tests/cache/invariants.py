@@ -1,6 +1,6 @@
 """What must hold of a `HostCache` between any two calls."""
 
-from vllm_kv_offload_plugin.cache.tree import HIT, LOOSE, MISS, PENDING
+from vllm_kv_offload_plugin.cache.tree import HIT, LOOSE, PENDING
 
 
 def runs_of(cache):
@@ -33,6 +33,10 @@ def check_cache(cache):
     assert len(owned) == len(set(owned)) == pool.total, "a frame is lost, or has two owners"
     assert not (pool._holders and pool._holds[list(pool._free)].any()), "a held frame is free"
     assert pending == sum(len(s.blocks) for s in cache.filling if cache.is_current(s.lease))
+    for account in index.accounts.all:
+        paid_for = [run for run in runs if run.account == account.number]
+        assert account.used == sum(shelf.held_frames for run in paid_for for shelf in run.shelves)
+    assert all(run.resident for run in index._superseded)
     assert index.used_chunks == sum(run.length for run in runs if run.users)
     assert index.known_chunks == sum(run.length for run in runs)
     assert index.resident_chunks == sum(run.resident for run in runs)
@@ -64,8 +68,4 @@ def unresumable_runs(cache):
 
 
 def stored_frames(cache, group):
-    return sum(
-        (len(shelf.states) - shelf.states.count(MISS)) * shelf.shape.block_frames
-        for run in runs_of(cache)
-        for shelf in run.shelves[group : group + 1]
-    )
+    return sum(run.shelves[group].held_frames for run in runs_of(cache) if run.resident)

@@ -22,7 +22,7 @@ def test_lru_equals_a_list_of_single_chunks(requests, capacity):
     driver, resident = Driver(capacity), OrderedDict()
     for text in requests:
         prefixes = [text[: n + 1] for n in range(len(text))]
-        assert driver.serve(text) == sum(prefix in resident for prefix in prefixes)
+        assert driver.ask(text) == sum(prefix in resident for prefix in prefixes)
         for prefix in reversed(prefixes):
             resident[prefix] = resident.pop(prefix, None)
         while len(resident) > capacity:
@@ -36,7 +36,7 @@ def test_lru_equals_a_list_of_single_chunks(requests, capacity):
 def test_hybrid_keeps_nothing_that_cannot_be_resumed(policy, kinds, requests, frames):
     driver = Driver(frames, kinds, [2, 3][: len(kinds)], policy, history_chunks=10)
     for text in requests:
-        driver.serve(text)
+        driver.ask(text)
         check_idle_cache(driver.cache)
         assert not unresumable_runs(driver.cache)
 
@@ -44,45 +44,45 @@ def test_hybrid_keeps_nothing_that_cannot_be_resumed(policy, kinds, requests, fr
 @every_policy
 def test_what_is_in_use_is_never_evicted(policy):
     driver = Driver(6, policy=policy)
-    driver.serve("abc")
+    driver.ask("abc")
     reader, (manager,) = ReqContext("reader"), driver.managers
     loading = manager.prepare_load(keys_of("abc"), range(3), reader)
     manager.request_finished(reader)
-    writer, storing = driver.start("de")
+    writer, storing = driver.begin("de")
     driver.finish(writer)
-    driver.serve("xyz")
-    assert [driver.hit(text) for text in ("abc", "de", "xyz")] == [3, 0, 1]
-    driver.complete(writer, storing)
+    driver.ask("xyz")
+    assert [driver.peek(text) for text in ("abc", "de", "xyz")] == [3, 0, 1]
+    driver.complete(storing, writer)
     manager.complete_load(loading, reader)
-    assert driver.hit("de") == 2
+    assert driver.peek("de") == 2
     check_idle_cache(driver.cache)
 
 
 @pytest.mark.parametrize(("policy", "hit"), [("lru", 0), ("arc", 4)])
 def test_arc_keeps_a_reused_prefix_through_a_scan(policy, hit):
     driver = Driver(10, policy=policy)
-    driver.serve("warm")
-    driver.serve("warm")
+    driver.ask("warm")
+    driver.ask("warm")
     for number in range(20):
-        driver.serve([number, 1, 2])
-    assert driver.hit("warm") == hit
+        driver.ask([number, 1, 2])
+    assert driver.peek("warm") == hit
 
 
 def test_arc_turns_to_recent_prompts_when_those_come_back():
     driver = Driver(20, policy="arc")
     for number in [*range(10)] * 2:
-        driver.serve(["old", number] if number % 2 else [number, "old"])
+        driver.ask(["old", number] if number % 2 else [number, "old"])
     hits = []
     for number in range(100, 140):
-        driver.serve([number, 0])
-        hits.append(driver.serve([number - 2, 0]))
+        driver.ask([number, 0])
+        hits.append(driver.ask([number - 2, 0]))
     assert hits[:3] == [0, 0, 0]
     assert hits[-10:] == [2] * 10
 
 
 def test_reuse_filter_stores_the_prefix_seen_often_enough():
     driver = Driver(100, store_threshold=3, history_chunks=100)
-    assert [driver.serve(text) for text in ("abcd", "abcx", "abyy", "abcd", "abcd")] == [
+    assert [driver.ask(text) for text in ("abcd", "abcx", "abyy", "abcd", "abcd")] == [
         0,
         0,
         0,
@@ -93,76 +93,76 @@ def test_reuse_filter_stores_the_prefix_seen_often_enough():
 
 def test_reuse_filter_counts_a_preempted_request_once():
     driver = Driver(100, store_threshold=2, history_chunks=100)
-    context, _ = driver.start("abcd")
+    context, _ = driver.begin("abcd")
     driver.managers[0].request_preempted(context)
-    assert driver.start("abcd", context)[1] == []
+    assert driver.begin("abcd", context)[1] == []
 
 
 def test_reuse_tracker_is_bounded():
     driver = Driver(100, store_threshold=2, history_chunks=8)
     for text in ("abcd", "efgh", "ijkl", "abcd", "ijkl"):
-        driver.serve(text)
+        driver.ask(text)
         assert driver.cache.index.known_chunks - driver.cache.index.resident_chunks <= 8
-    assert (driver.hit("abcd"), driver.hit("ijkl")) == (0, 4)
+    assert (driver.peek("abcd"), driver.peek("ijkl")) == (0, 4)
 
 
 @pytest.mark.parametrize("kinds", HYBRIDS)
 def test_prompt_longer_than_the_pool_keeps_a_resumable_part(kinds):
     driver = Driver(12, kinds)
-    driver.serve(range(100))
-    assert driver.hit(range(100)) == driver.cache.capacity_tokens >= 9
+    driver.ask(range(100))
+    assert driver.peek(range(100)) == driver.cache.capacity_tokens >= 9
 
 
 @pytest.mark.parametrize(("kind", "kept"), [(Kind.MAMBA, 2), (Kind.SLIDING_WINDOW, 6)])
 def test_growing_answer_keeps_only_its_last_window(kind, kept):
     driver = Driver(1000, (kind, Kind.FULL))
-    context, stores = driver.start(range(5))
+    context, stores = driver.begin(range(5))
     sparse, dense = driver.managers
     for end in range(6, 60):
-        driver.complete(context, stores)
+        driver.complete(stores, context)
         keys = keys_of(range(end))
         stores = dense.prepare_store(keys, range(end - 1, end), context)
         stores += sparse.prepare_store(
             keys, sparse.group.needed_blocks(end), context, lasting=False
         )
         assert stored_frames(driver.cache, 0) <= kept + 1
-    driver.complete(context, stores)
+    driver.complete(stores, context)
     driver.finish(context)
     assert stored_frames(driver.cache, 0) == kept
-    assert [driver.hit(range(end)) for end in (5, 58, 59)] == [5, 5, 59]
+    assert [driver.peek(range(end)) for end in (5, 58, 59)] == [5, 5, 59]
     assert len(runs_of(driver.cache)) == 1
 
 
 def test_reset_publishes_no_store_from_before_it_and_reuses_no_busy_frame():
     driver = Driver(6)
-    driver.serve("ab")
+    driver.ask("ab")
     reader, (manager,) = ReqContext("reader"), driver.managers
     loading = manager.prepare_load(keys_of("ab"), range(2), reader)
-    writer, storing = driver.start("cd")
+    writer, storing = driver.begin("cd")
     driver.cache.reset()
     check_cache(driver.cache)
     assert driver.cache.pool.free_count == 2
-    driver.complete(writer, storing)
+    driver.complete(storing, writer)
     manager.complete_load(loading, reader)
     assert manager.prepare_store(keys_of("cde"), range(3), writer) == []
     for context in (reader, writer):
         driver.finish(context)
-    assert (driver.hit("ab"), driver.hit("cd"), driver.cache.pool.free_count) == (0, 0, 6)
+    assert (driver.peek("ab"), driver.peek("cd"), driver.cache.pool.free_count) == (0, 0, 6)
     check_idle_cache(driver.cache)
 
 
 def test_failed_load_drops_its_blocks_but_spares_another_reader():
     driver = Driver(4)
-    driver.serve("abcd")
+    driver.ask("abcd")
     (manager,), contexts = driver.managers, [ReqContext("a"), ReqContext("b")]
     first, second = (manager.prepare_load(keys_of("abcd"), range(2, 4), c) for c in contexts)
     manager.complete_load(first, contexts[0], success=False)
-    assert (driver.hit("abcd"), driver.cache.pool.free_count) == (2, 0)
+    assert (driver.peek("abcd"), driver.cache.pool.free_count) == (2, 0)
     manager.complete_load(second, contexts[1])
     assert driver.cache.pool.free_count == 2
 
 
-@pytest.mark.parametrize(("policy", "hits"), [("lru", 12801), ("arc", 12730)])
+@pytest.mark.parametrize(("policy", "hits"), [("lru", 12801), ("arc", 12730), ("hazard", 12939)])
 def test_hit_counts_on_a_fixed_trace(policy, hits):
     rng, driver = random.Random(0), Driver(300, policy=policy, history_chunks=5000)
     chats, total = [], 0
@@ -171,5 +171,5 @@ def test_hit_counts_on_a_fixed_trace(policy, hits):
             chats.append(["system", "prompt"])
         chat = chats[max(len(chats) - 1 - int(rng.expovariate(0.1)), 0)]
         chat += [(number, n) for n in range(rng.randint(1, 8))]
-        total += driver.serve(chat)
+        total += driver.ask(chat)
     assert total == hits

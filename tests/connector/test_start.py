@@ -40,7 +40,7 @@ def test_one_line_gives_capacity_groups_and_handler(start, logged):
     assert logged[-1] == (
         "KV offloading: 64 KiB of RAM holds up to 8160 tokens, in chunks of 8. Groups: "
         "2 x sliding window (8-token blocks), 1 x full attention (8-token blocks). "
-        "Handler: SimulatedHandler. Eviction: lru."
+        "Handler: SimulatedHandler. Eviction: hazard."
     )
 
 
@@ -57,6 +57,8 @@ def test_chunk_in_tokens(start):
             {"cpu_bytes_to_use": "900TiB"},
             "900 TiB on this host, for 2 rank.*Lower cpu_bytes_to_use",
         ),
+        ({"eviction_policy": "fifo"}, "'fifo' is unknown. Choose one of: arc, hazard, lru"),
+        ({"record_trace": "/proc/absent/trace"}, "record_trace can't be written"),
         ({"block_size": 12}, "Use a multiple of 8"),
         ({"blocks_per_chunk": 20}, "fits in no request of at most 160"),
         ({"store_treshold": 2}, "Did you mean 'store_threshold'"),

@@ -97,7 +97,7 @@ def test_nonsense_limits_are_ignored_and_logged_at_a_bounded_rate(start, logged,
 
 @pytest.mark.parametrize("params", ["text", 5, ["max_load_tokens"]])
 def test_params_that_are_no_object_are_ignored(mocker, params):
-    tracked = requests.Tracked.of(mocker.Mock(kv_transfer_params=params))
+    tracked = requests.Tracked.of(mocker.Mock(kv_transfer_params=params), (0, 0))
     assert tracked.context.kv_transfer_params == {}
     assert tracked.max_load_tokens == requests.UNLIMITED
 

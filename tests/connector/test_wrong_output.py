@@ -24,7 +24,9 @@ def test_slow_stores_under_preemption_and_sliding_windows(start, groups, async_s
             world.submit(f"{round_} {n}", script)
         world.drain()
     assert world.reached["preemption"] > 0
-    assert sum(world.serve(script) >= 32 for script in scripts) == 20
+    for script in scripts:  # The first may miss, if every store of it was voided.
+        assert max(world.serve(script) for _ in range(2)) >= 32
+    assert sum(world.hits.values()) > 2 * 20 * 32
 
 
 def test_store_is_kept_only_up_to_its_first_reused_block(start):

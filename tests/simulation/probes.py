@@ -7,6 +7,7 @@ from unittest.mock import patch
 from vllm_kv_offload_plugin.cache.frames import FramePool
 from vllm_kv_offload_plugin.cache.index import Index
 from vllm_kv_offload_plugin.cache.manager import OffloadingManager
+from vllm_kv_offload_plugin.connector import compat
 from vllm_kv_offload_plugin.connector.loads import Loads, _LoadJob
 from vllm_kv_offload_plugin.connector.pins import Pins
 from vllm_kv_offload_plugin.connector.stores import Stores, _StoreJob
@@ -40,6 +41,7 @@ _PROBES = {
     "tier tried again": (Health, "allows", lambda allowed, health, _: allowed and not health.is_up),
     "prefetch waited for room": (Prefetches, "_read", lambda sent, *_: not sent),
     "backup waited for its stores": (Backups, "_send", lambda sent, *_: not sent),
+    "superseded point dropped": (Index, "_drop_superseded", lambda dropped, *_: dropped),
     "held frame freed": (FramePool, "free", lambda _, pool, frames: pool._orphaned.any()),
 }
 RARE_PATHS = [
@@ -53,7 +55,6 @@ RARE_PATHS = [
         for d in ("load", "store", "probe", "read", "write")
         for f in ("fail", "refuse", "late", "never")
     ),
-    "copy-on-write",
     "hit equal to the reference's",
     "preemption",
     "rejected draft",
@@ -62,8 +63,10 @@ RARE_PATHS = [
     "reset raised",
     "reset with a copy in flight",
     "sleep",
-    "poll",
+    "prefix retained",
 ]
+if compat.RELEASE != "0.34":  # It has no polling, and we refuse its models that need copies.
+    RARE_PATHS += ["poll", "copy-on-write"]
 
 
 def _counted(method, name, counts, reached):

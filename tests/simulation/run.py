@@ -11,7 +11,7 @@ from . import invariants, probes
 from .copies import NEVER
 from .model import Script
 from .reference import Reference
-from .scenario import MAX_MODEL_LEN, STEP_S, draw, draw_tiers
+from .scenario import MAX_MODEL_LEN, STEP_S, draw, draw_policy, draw_tiers
 from .tiers import damage
 from .world import World
 
@@ -21,6 +21,7 @@ _LONGEST = MAX_MODEL_LEN - 12
 def scenario_of(seed, rng):
     scenario = draw(rng)
     draw_tiers(random.Random(f"tiers {seed}"), scenario)
+    draw_policy(random.Random(f"policy {seed}"), scenario)
     return scenario
 
 
@@ -42,6 +43,9 @@ def run_seed(seed):
 
 def finish(world):
     world.drain()
+    for half in world.halves:
+        world.reached["prefix retained"] += half._retentions.frames
+        half._retentions.clear()
     invariants.check_drained(world)
     stuck = world.reached["load never"] + world.reached["load late"]
     assert stuck or not world.errors, "a cache fault failed a request"
@@ -130,7 +134,10 @@ def _submit(world, rng, script, number):
     params = {}
     if rng.random() < 0.1:
         params[rng.choice(["max_load_tokens", "max_offload_tokens"])] = rng.randrange(50)
-    world.submit(request_id, script, priority=rng.randrange(3), **params)
+    if "tenant_quotas" in world.s.settings:
+        params |= {"tenant": "abc"[script.tokens[-1] % 3], "priority": script.tokens[-2] % 5 - 2}
+        params["hints"] = [("cpu.retain", "cpu.release", "other")[script.tokens[-3] % 3]]
+    world.submit(request_id, script, urgency=rng.randrange(3), **params)
 
 
 def _disturb(world, rng):

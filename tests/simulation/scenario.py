@@ -139,8 +139,16 @@ def draw(rng: random.Random) -> Scenario:
     return s
 
 
-def draw_tiers(rng, s):
+def draw_policy(rng, s):
     """From a generator of its own, so that a seed's other draws stay what they were."""
+    if rng.random() < 0.5:
+        s.settings["eviction_policy"] = "hazard"
+    if not s.calm and rng.random() < 0.4:
+        quotas = {"a": s.host_bytes // 2, "b": s.host_bytes // 4}
+        s.settings |= {"tenant_quotas": quotas, "priority_range": [-1, 2]}
+
+
+def draw_tiers(rng, s):
     if rng.random() < 0.5:
         return
     if s.calm:

@@ -20,6 +20,7 @@ from vllm.v1.core.kv_cache_utils import get_request_block_hasher
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.kv_hints import KvHintAction, KvHintsEnvelope
 from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.worker.gpu import kv_connector as runner_hooks
@@ -265,7 +266,9 @@ class World:
     def meanwhile(self):
         self.timeline.pass_time(self.rng.random() * STEP_S / (2 * len(self.ranks)))
 
-    def submit(self, request_id, script, priority=0, images=None, **params):
+    def submit(self, request_id, script, urgency=0, images=None, hints=(), lease=None, **params):
+        lease = lease or {"lease_id": "session"}
+        actions = [KvHintAction(str(n), hint, "1", lease) for n, hint in enumerate(hints)]
         sampling = SamplingParams(
             max_tokens=script.output_tokens,
             ignore_eos=True,
@@ -277,8 +280,9 @@ class World:
             sampling,
             None,
             arrival_time=self.timeline.now,
-            priority=priority,
+            priority=urgency,
             mm_features=images,
+            kv_hints=KvHintsEnvelope("0.1", request_id, actions) if hints else None,
             block_hasher=self._hasher,
             cache_salt="salt" if script.identity == 1 else None,
             lora_request=LoRARequest("lora", 1, f"/{script.identity}")

@@ -12,3 +12,9 @@ class ReqContext:
     req_id: str
     kv_transfer_params: Mapping[str, Any] = field(default_factory=dict)
     """Client input: any value may be nonsense."""
+    prompt_tokens: int = 0
+    tenant: str | None = None
+    priority: int = 0
+    """Within the operator's range. Higher stays longer."""
+    kv_hints: Any = None
+    """vLLM's envelope, if the request has one."""

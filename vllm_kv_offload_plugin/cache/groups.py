@@ -22,6 +22,11 @@ class KVGroup:
     span_tokens: int = 0
     """How far a sliding window reaches back, or the size of a local attention chunk."""
 
+    @property
+    def is_sparse(self) -> bool:
+        """Whether it is kept only at resume points."""
+        return self.kind is not Kind.FULL
+
     def needed_blocks(self, end_tokens: int) -> range:
         """The blocks that a request needs to go on from `end_tokens`, a block boundary."""
         if self.kind is Kind.FULL:

@@ -1,9 +1,10 @@
 """The RAM cache that all groups' managers share, and each request's lease on it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from .accounts import Account, Accounts
 from .context import ReqContext
 from .frames import FramePool, Frames
 from .groups import Kind, KVLayout
@@ -28,8 +29,10 @@ class Lease:
 
     index: Index
     tip: Run
+    account: Account
     holders: int = 1
     sighting: Sighting | None = None
+    declinable: bool = True
     resume_points: set[int] = field(default_factory=set)
     """Chunk boundaries whose windows and states outlast the lease."""
     passing_windows: dict[int, range] = field(default_factory=dict)
@@ -67,10 +70,11 @@ class HostCache:
         layout: KVLayout,
         block_frames: Sequence[int],
         total_frames: int,
-        create_policy: Callable[[int], Policy],
+        create_policy: Callable[[int, int], Policy],
         *,
         store_threshold: int = 0,
         history_chunks: int = 0,
+        quotas: Mapping[str, int] | None = None,
     ) -> None:
         self.layout = layout
         self.shapes = tuple(
@@ -82,10 +86,12 @@ class HostCache:
             for group, shape in zip(layout.groups, self.shapes, strict=True)
             if group.kind is Kind.FULL
         )
+        self._chunk_frames = sum(shape.chunk_blocks * shape.block_frames for shape in self.shapes)
         self.pool = FramePool(total_frames)
         self.capacity_chunks = longest_request(layout, block_frames, total_frames)
-        self.now = 0.0
-        """The time in seconds. The owner keeps it current."""
+        self.may_decline = True
+        """Whether the policy may refuse a store. Not while tiers are ready to take it."""
+        self._quotas = quotas or {}
         self.leases: dict[ReqContext, Lease] = {}
         self.filling: set[Slots] = set()
         """Frames being written belong to their copy, and reach the index only when it ends."""
@@ -101,16 +107,28 @@ class HostCache:
         layout = self.layout
         chunks = self.capacity_chunks
         if not self._dense_frames:
-            chunks = self.pool.total // sum(s.chunk_blocks * s.block_frames for s in self.shapes)
+            chunks = self.pool.total // self._chunk_frames
         return chunks * layout.chunk_tokens
 
+    @property
+    def now(self) -> float:
+        """The time in seconds. The owner keeps it current."""
+        return self.index.now
+
+    @now.setter
+    def now(self, now: float) -> None:
+        self.index.now = now
+
     def _new_index(self) -> Index:
-        policy = self._create_policy(self.capacity_chunks)
-        return Index(self.layout, self.shapes, self.pool, policy, self._history_chunks)
+        size = self.layout.chunk_tokens
+        policy = self._create_policy(self.capacity_tokens // size, size)
+        accounts = Accounts(self._quotas, self.pool.total)
+        return Index(self.layout, self.shapes, self.pool, policy, accounts, self._history_chunks)
 
     def reset(self) -> None:
         """Forget everything. Copies in flight keep their frames, and publish nothing."""
-        self.index = self._new_index()
+        now, self.index = self.now, self._new_index()
+        self.now = now
         self.pool.free_all_but(slots.frames for slots in self.filling)
         self._sighted.clear()
 
@@ -121,7 +139,8 @@ class HostCache:
         """The request's lease, made or extended to cover its first `stop` chunks."""
         lease = self.leases.get(context)
         if lease is None:
-            lease = self.leases[context] = Lease(self.index, self.index.root)
+            account = self.index.accounts.of(context.tenant)
+            lease = self.leases[context] = Lease(self.index, self.index.root, account)
         tip = lease.tip
         if tip.end >= stop or not self.is_current(lease):
             return lease
@@ -130,19 +149,34 @@ class HostCache:
         else:
             lease.tip = self.index.enter(tip, keys, stop)
             if lease.sighting and not lease.tip.sightings:
-                lease.tip.sightings = 1
+                lease.tip.sightings, lease.tip.priority = 1, context.priority
+        if lease.sighting:
+            self.index.policy.extended(lease.tip)
         return lease
 
     def lease_for_filling(self, keys: Keys, stop: int, context: ReqContext) -> None:
         """A lease that may store up to `stop`, past the reuse filter, and counts as no request."""
-        self.lease(keys, stop, context).sighting = Sighting(fork=0, admitted=stop)
+        lease = self.lease(keys, stop, context)
+        lease.sighting, lease.declinable = Sighting(fork=0, admitted=stop), False
 
     def frames_to_lease(self, keys: Keys, stop: int) -> int:
         """How many more frames a lease of the first `stop` chunks would keep from eviction."""
         tip, known = self.index.root.follow(keys, stop)
         leased = min(known, max((run.end for run in tip.path() if run.users), default=0))
-        block_frames = [shape.block_frames for shape in self.shapes]
-        return frames_to_resume(self.layout, block_frames, stop) - leased * self._dense_frames
+        return self.frames_to_resume(stop) - leased * self._dense_frames
+
+    def frames_to_resume(self, chunks: int) -> int:
+        return frames_to_resume(self.layout, [shape.block_frames for shape in self.shapes], chunks)
+
+    def appraise(self, run: Run) -> Run:
+        """Give a run that is yet to be stored the `worth` that it will have as a tail."""
+        if self._dense_frames != self._chunk_frames:
+            branch = run
+            while (parent := branch.parent) and parent.parent and len(parent.children) == 1:
+                branch = parent
+            frames = self.frames_to_resume(run.end) - branch.start * self._dense_frames
+            run.worth = (run.end - branch.start) / max(frames, 1)
+        return run
 
     def has_room_to_lease(self, frames: int) -> bool:
         """An estimate, which leaves out the windows and states of other leases."""
@@ -181,6 +215,7 @@ class HostCache:
             self.index.policy.observe(path, context, self.now)
             for run in path:
                 run.sightings += 1
+                run.priority = context.priority
         return sighting
 
     def pause(self, context: ReqContext) -> None:
@@ -196,10 +231,11 @@ class HostCache:
         lease.holders -= 1
         if lease.holders or not self.is_current(lease):
             return
-        if lease.passing_windows:
-            lease.resume_points.add(self.index.resumable_end(lease.tip))
-        for point in lease.resume_points:
-            self._keep(lease, point)
+        if lease.passing_windows or lease.resume_points:
+            end = self.index.resumable_end(lease.tip)
+            for point in lease.resume_points | {end}:
+                self._keep(lease, point)
+            self.index.supersede(lease.tip, min(lease.resume_points | {end}))
         self.index.leave(lease.tip)
 
     def _keep(self, lease: Lease, point: int) -> None:

@@ -1,7 +1,10 @@
 """Keeps the prefix tree within its bounds: residency, eviction and history."""
 
+from collections.abc import Iterator, Sequence
+
+from .accounts import Account, Accounts
 from .frames import FramePool
-from .groups import Kind, KVLayout
+from .groups import KVLayout
 from .keys import Keys
 from .lookup import longest_expected
 from .policies.base import Policy
@@ -20,10 +23,13 @@ class Index:
         shapes: tuple[Shape, ...],
         pool: FramePool,
         policy: Policy,
+        accounts: Accounts,
         history_chunks: int,
     ) -> None:
         self.root = Run(None, 0, bytearray(), 0)
         self.policy = policy
+        self.accounts = accounts
+        self.now = 0.0
         self.known_chunks = 0
         self.resident_chunks = 0
         self.used_chunks = 0
@@ -33,8 +39,10 @@ class Index:
         self._pool = pool
         self._history_chunks = max(history_chunks, policy.history_chunks)
         self._forgettable = Ranking()
+        self._superseded: dict[Run, int] = {}
+        """Runs with windows or states that nothing from a later chunk on needs, and that chunk."""
         self._uses = 0
-        self._sparse_groups = [g.index for g in layout.groups if g.kind is not Kind.FULL]
+        self._sparse_groups = [g.index for g in layout.groups if g.is_sparse]
         self._chunk_frames = sum(shape.chunk_blocks * shape.block_frames for shape in shapes)
 
     def answers(self, run: Run, group: int) -> bytes:
@@ -92,29 +100,69 @@ class Index:
             self._trim(resident)
         self._forget()
 
-    def make_resident(self, tip: Run, stop: int) -> None:
+    def supersede(self, tip: Run, point: int) -> None:
+        """A conversation has moved on to `point`. Its earlier points go first when room is short.
+
+        Those at forks stay, since other conversations start from them.
+        """
+        for run in reversed(tip.path()):
+            if len(run.children) > 1:
+                point = min(point, run.end)
+            self._superseded.pop(run, None)
+            if run.start < point and any(self._outdated(run, point)):
+                self._superseded[run] = point
+
+    def _outdated(self, run: Run, point: int) -> Iterator[tuple[Shelf, int]]:
+        """Shelves that hold blocks before those which `point` needs, and where those begin."""
+        for group in self._sparse_groups if run.resident else ():
+            shelf = run.shelves[group]
+            needed = self._layout.groups[group].needed_blocks(point * self._layout.chunk_tokens)
+            stop = min(needed.start - run.start * shelf.shape.chunk_blocks, len(shelf.states))
+            if stop > 0 and shelf.states.find(HIT, 0, stop) >= 0:
+                yield shelf, stop
+
+    def _drop_superseded(self, accounts: Sequence[int]) -> bool:
+        run = next((run for run in self._superseded if run.account in accounts), None)
+        if run is None:
+            return False
+        point = self._superseded.pop(run)
+        if not run.users:
+            for shelf, stop in self._outdated(run, point):
+                self._pool.free(shelf.remove(HIT, 0, stop))
+            self._trim(run)
+        return True
+
+    def make_resident(self, tip: Run, stop: int, account: Account) -> None:
         """Give shelves to the chunks below `stop` on a used path."""
         run = tip
         while run.parent is not None and run.resident < run.length:
             gained = min(stop - run.start, run.length) - run.resident
             if gained > 0:
                 if not run.resident:
-                    run.shelves = [Shelf(shape) for shape in self._shapes]
+                    run.shelves = [Shelf(shape, account) for shape in self._shapes]
+                    run.account = account.number
                     run.parent.resident_children += 1
                 for shelf in run.shelves:
                     shelf.grow(gained)
                 self._resize(run, gained)
             run = run.parent
 
-    def make_room(self, frames: int, newcomer: Run, now: float) -> None:
-        """Evict until `frames` are free, or the policy offers no more."""
-        pool = self._pool
-        while (lacking := frames - pool.free_count) > 0:
-            victim = self.policy.victim(newcomer, now)
+    def make_room(self, frames: int, account: Account, newcomer: Run | None) -> None:
+        """Evict until `frames` are free, or the policy declines `newcomer` or offers no more."""
+        while (lacking := frames - self._pool.free_count) > 0:
+            payers, is_entitled = [account.number], False
+            if len(self.accounts.all) > 1:
+                is_entitled = account.used + frames <= account.share
+                payers = self.accounts.borrowers(self._chunk_frames) + payers * (not is_entitled)
+            if self._drop_superseded(payers):
+                continue
+            victim = self.policy.victim(payers, None if is_entitled else newcomer, self.now)
             if victim is None:
                 break
-            before = self.resident_chunks
             chunks = -(-lacking // self._chunk_frames)
+            if (payer := self.accounts.all[victim.account]) is not account:
+                chunks = min(chunks, (payer.used - payer.share) // self._chunk_frames)
+            before = self.resident_chunks
             self._shrink(victim, max(victim.resident - chunks, 0))
             if self._sparse_groups:
                 self._trim(victim if victim.resident else victim.parent)
@@ -143,6 +191,7 @@ class Index:
         self._resize(run, resident - run.resident)
         if not resident:
             run.shelves = []
+            self._superseded.pop(run, None)
             run.parent.resident_children -= 1
             self._rank(run.parent)
         if was_whole or not resident:
@@ -156,6 +205,8 @@ class Index:
     def _rank(self, run: Run) -> None:
         """Bring up to date whether `run` may be evicted, and whether it may be forgotten."""
         if _is_candidate(run):
+            if self._sparse_groups:
+                run.worth = _worth(run)
             self.policy.add_candidate(run)
         else:
             self.policy.remove_candidate(run)
@@ -174,6 +225,7 @@ class Index:
             self.known_chunks -= run.length - length
             if not length:
                 del run.parent.children[run.first_key]
+                self.policy.forgotten(run, self.now)
                 self._rank(run.parent)
             del run.keys[length * len(run.keys) // run.length :]
             run.length = length
@@ -183,3 +235,15 @@ class Index:
 
 def _is_candidate(run: Run) -> bool:
     return run.resident > 0 and not run.resident_children and not run.users
+
+
+def _worth(run: Run) -> float:
+    """Of the whole unshared branch that ends in `run`: without its last point, all of it goes."""
+    chunks = frames = 0
+    while True:
+        chunks += run.resident
+        frames += sum(shelf.held_frames for shelf in run.shelves)
+        parent = run.parent
+        if parent is None or parent.parent is None or parent.resident_children > 1:
+            return chunks / max(frames, 1)
+        run = parent

@@ -18,6 +18,13 @@ class Keys:
         self.count = 0
         self.extend(keys)
 
+    @classmethod
+    def from_packed(cls, packed: bytes, width: int) -> "Keys":
+        keys = cls()
+        keys.packed += packed
+        keys.width, keys.count = width, len(packed) // width
+        return keys
+
     def extend(self, keys: Sequence[bytes]) -> None:
         if keys:
             self.width = len(keys[0])

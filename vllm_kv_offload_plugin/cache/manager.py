@@ -5,7 +5,7 @@ from .frames import no_frames
 from .groups import Kind, KVGroup
 from .host_cache import HostCache, Lease, Sighting, Slots
 from .keys import Keys
-from .tree import HIT, LOOSE, MISS, PENDING
+from .tree import HIT, LOOSE, MISS, PENDING, Run
 
 
 class OffloadingManager:
@@ -79,7 +79,7 @@ class OffloadingManager:
             return []
         if self.group.kind is not Kind.FULL:
             self._note_resume_point(lease, blocks, end, lasting)
-        cache.index.make_resident(lease.tip, end)
+        cache.index.make_resident(lease.tip, end, lease.account)
         reserved = []
         for missing in self._missing(lease, blocks):
             if slots := self._reserve(lease, missing):
@@ -142,7 +142,7 @@ class OffloadingManager:
     def _reserve(self, lease: Lease, blocks: range) -> Slots | None:
         cache, size = self._cache, self._shape.block_frames
         if cache.pool.free_count < len(blocks) * size:
-            cache.index.make_room(len(blocks) * size, lease.tip, cache.now)
+            self._make_room(lease, blocks)
             blocks = blocks[: cache.pool.free_count // size]
             if not blocks:
                 return None
@@ -152,6 +152,22 @@ class OffloadingManager:
         cache.filling.add(slots)
         lease.holders += 1
         return slots
+
+    def _make_room(self, lease: Lease, blocks: range) -> None:
+        """A request's runs differ in value: its prefix may get in although its tail does not."""
+        cache, (per_chunk, size) = self._cache, self._shape
+        # Attention KV that has been admitted would be useless without its window or state.
+        follows_dense = self.group.is_sparse and not all(g.is_sparse for g in cache.layout.groups)
+        if follows_dense or not (lease.declinable and cache.may_decline):
+            cache.index.make_room(len(blocks) * size, lease.account, None)
+            return
+        run: Run | None = lease.tip
+        while run is not None and run.end * per_chunk > blocks.start:
+            frames = (min(run.end * per_chunk, blocks.stop) - blocks.start) * size
+            if frames <= cache.pool.free_count:
+                break
+            cache.index.make_room(frames, lease.account, cache.appraise(run))
+            run = run.parent
 
     def _note_resume_point(self, lease: Lease, blocks: range, point: int, lasting: bool) -> None:
         if lasting:

@@ -29,3 +29,6 @@ class Ranking:
 
     def lowest(self) -> Run | None:
         return self._sorted[0][2] if self._sorted else None
+
+    def lowest_rank(self) -> float:
+        return self._sorted[0][0]

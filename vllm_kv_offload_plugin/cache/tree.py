@@ -10,9 +10,9 @@ rest are history, which the reuse filter and the policies read.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+from .accounts import Account
 from .frames import Frames, no_frames
 from .keys import Keys
 from .lookup import Answer
@@ -23,8 +23,7 @@ MISS, PENDING, HIT = int(Answer.MISS), int(Answer.PENDING), int(Answer.HIT)
 LOOSE = 3
 
 
-@dataclass(frozen=True, slots=True)
-class Shape:
+class Shape(NamedTuple):
     """How one group's blocks map to chunks and frames."""
 
     chunk_blocks: int
@@ -34,9 +33,10 @@ class Shape:
 class Shelf:
     """One group's blocks in the resident chunks of one run."""
 
-    __slots__ = ("frames", "shape", "states")
+    __slots__ = ("account", "frames", "shape", "states")
 
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: Shape, account: Account) -> None:
+        self.account = account
         self.shape = shape
         self.states = bytearray()
         self.frames = no_frames()
@@ -50,7 +50,7 @@ class Shelf:
         """Remove the chunks from `chunk` on, and return them."""
         block = chunk * self.shape.chunk_blocks
         frame = block * self.shape.block_frames
-        tail = Shelf(self.shape)
+        tail = Shelf(self.shape, self.account)
         tail.states, tail.frames = self.states[block:], self.frames[frame:]
         del self.states[block:], self.frames[frame:]
         return tail
@@ -67,7 +67,13 @@ class Shelf:
             start = end
 
     def mark(self, state: int, start: int, stop: int) -> None:
+        gained = self.states.count(MISS, start, stop) - (stop - start if state == MISS else 0)
+        self.account.used += gained * self.shape.block_frames
         self.states[start:stop] = bytes([state]) * (stop - start)
+
+    @property
+    def held_frames(self) -> int:
+        return (len(self.states) - self.states.count(MISS)) * self.shape.block_frames
 
     def remove(self, state: int, start: int, stop: int) -> Frames:
         """Turn the blocks in `state` into misses, and return their frames."""
@@ -82,18 +88,21 @@ class Run:
     """Consecutive chunks that the same requests have used."""
 
     __slots__ = (
+        "account",
         "children",
         "keys",
         "last_used",
         "length",
         "note",
         "parent",
+        "priority",
         "resident",
         "resident_children",
         "shelves",
         "sightings",
         "start",
         "users",
+        "worth",
     )
 
     def __init__(self, parent: Run | None, start: int, keys: bytearray, length: int) -> None:
@@ -112,6 +121,12 @@ class Run:
         """Requests that contained it."""
         self.last_used = 0
         """Grows with each use of any run."""
+        self.priority = 0
+        """That of the last request that contained it."""
+        self.account = 0
+        """The number of the account that pays for it while it is resident."""
+        self.worth = 1.0
+        """On a hybrid, the chunks that it makes resumable for each frame that it takes."""
         self.note: Any = None
         """The policy's own. Both halves of a split run get the same one."""
 
@@ -173,6 +188,7 @@ class Run:
         upper = Run(self.parent, self.start, self.keys[:cut], length)
         upper.users, upper.sightings = self.users, self.sightings
         upper.last_used, upper.note = self.last_used, self.note
+        upper.priority, upper.account, upper.worth = self.priority, self.account, self.worth
         upper.resident, upper.shelves = min(self.resident, length), self.shelves
         self.resident -= upper.resident
         self.shelves = [shelf.cut(length) for shelf in upper.shelves] if self.resident else []

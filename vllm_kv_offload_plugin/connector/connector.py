@@ -17,13 +17,13 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from ..config import Settings
 from ..logs import logger
-from ..spec import find_spec
+from ..spec import find_policy, find_spec
 from ..storage import create_tiers
 from . import metrics
 from .messages import NO_ORDERS, Handshake, Orders, Reports
 from .model import describe_model
 from .scheduler import SchedulerHalf
-from .startup import start_worker, usable_tiers
+from .startup import open_recorder, start_worker, usable_tiers
 from .worker import WorkerHalf
 
 
@@ -59,6 +59,7 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):
         # vLLM asks while it reads its config, so a typo is found before the model has loaded.
         settings = Settings.parse(extra_config)
         find_spec(settings)
+        find_policy(settings.eviction_policy, settings.cache_policy_module_path)
         create_tiers(settings.secondary_tiers)
         return False
 
@@ -100,6 +101,7 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):
                 self._kv_cache_manager,
                 [*metadata.values()],
                 self._tiers,
+                open_recorder(self._vllm_config, self._spec, self._clock()),
                 self._clock,
             )
 

@@ -1,7 +1,7 @@
 """What the scheduler half keeps for a request, from its arrival to its end."""
 
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +10,8 @@ from ..cache.keys import Keys
 from ..logs import ThrottledWarning
 
 UNLIMITED = 1 << 62
+_LONGEST_NAME = 256
+_MOST_MATCHERS = 16
 
 _warn = ThrottledWarning()
 
@@ -50,16 +52,27 @@ class Tracked:
     """How far it has been queued for the tiers."""
     backed_up_at_ns: int = 0
 
+    admitted_at: float | None = None
+    """When it first got device blocks."""
+
     @classmethod
-    def of(cls, request: Any) -> "Tracked":
+    def of(cls, request: Any, priority_range: tuple[int, int]) -> "Tracked":
         params = request.kv_transfer_params
         if not isinstance(params, Mapping):
             if params is not None:
                 _warn("Ignoring kv_transfer_params %s: it must be an object.", reprlib.repr(params))
             params = {}
+        priority = _param(params, "priority", 0, "a whole number", lambda value: type(value) is int)
         return cls(
             request,
-            ReqContext(request.request_id, params),
+            ReqContext(
+                request.request_id,
+                params,
+                request.num_prompt_tokens,
+                _param(params, "tenant", None, "a short string", _is_name),
+                min(max(priority, priority_range[0]), priority_range[1]),
+                request.kv_hints,
+            ),
             _token_limit(params, "max_load_tokens"),
             _token_limit(params, "max_offload_tokens"),
         )
@@ -73,14 +86,51 @@ class Tracked:
         return self.keys
 
 
-def _token_limit(params: Mapping[str, Any], name: str) -> int:
+def _param(
+    params: Mapping[str, Any],
+    name: str,
+    default: Any,
+    expected: str,
+    is_valid: Callable[[Any], bool],
+) -> Any:
     value = params.get(name)
-    if type(value) is int and value >= 0:
-        return min(value, UNLIMITED)
-    if value is not None:
-        _warn(
-            "Ignoring %s=%s in kv_transfer_params: it must be a whole number of tokens, 0 or more.",
-            name,
-            reprlib.repr(value),
+    if value is None:
+        return default
+    if is_valid(value):
+        return value
+    _warn(
+        "Ignoring %s=%s in kv_transfer_params: it must be %s.", name, reprlib.repr(value), expected
+    )
+    return default
+
+
+def _is_name(value: Any) -> bool:
+    return isinstance(value, str) and len(value) <= _LONGEST_NAME
+
+
+def _token_limit(params: Mapping[str, Any], name: str) -> int:
+    expected = "a whole number of tokens, 0 or more"
+    limit: int = _param(params, name, UNLIMITED, expected, lambda n: type(n) is int and n >= 0)
+    return min(limit, UNLIMITED)
+
+
+def may_load_from(params: Mapping[str, Any], locality: str | None) -> bool:
+    """Whether `kv_load_tiers` lets a request read a storage tier. RAM is always allowed."""
+
+    def is_matcher(item: Any) -> bool:
+        return isinstance(item, dict) and all(
+            item.get(field) is None or str(item[field]).upper() in values
+            for field, values in (("medium", ("CPU", "STORAGE")), ("locality", ("LOCAL", "REMOTE")))
         )
-    return UNLIMITED
+
+    def is_valid(items: Any) -> bool:
+        return (
+            isinstance(items, list) and len(items) <= _MOST_MATCHERS and all(map(is_matcher, items))
+        )
+
+    expected = 'a list such as [{"medium": "STORAGE", "locality": "LOCAL"}]'
+    return any(
+        (item.get("medium") or "STORAGE").upper() == "STORAGE"
+        and (locality is None or (item.get("locality") or locality).upper() == locality)
+        for item in _param(params, "kv_load_tiers", [{}], expected, is_valid)
+    )

@@ -7,17 +7,18 @@ from typing import Any
 from vllm.v1.request import RequestStatus
 
 from ..cache.host_cache import HostCache
-from ..cache.policies import POLICIES
+from ..cache.retention import Retentions
 from ..logs import logger
 from ..sizes import format_size
-from ..spec import OffloadingSpec
+from ..spec import OffloadingSpec, find_policy
 from ..storage.tier import Tier
-from . import compat, metrics
+from . import compat, hints, metrics
 from .jobs import Ledger
 from .loads import Loads
 from .messages import NO_ORDERS, Handshake, Orders, Reports
 from .model import Model
 from .pins import Pins
+from .recorder import TraceRecorder
 from .requests import Tracked
 from .state import Shared
 from .stores import Stores
@@ -32,16 +33,21 @@ class SchedulerHalf:
         device: Any,
         handshakes: Sequence[Handshake],
         tiers: Sequence[Tier],
+        recorder: TraceRecorder | None,
         clock: Callable[[], float],
     ) -> None:
         settings, plan = spec.settings, handshakes[0].plan
+        self._frame_bytes = sum(plan.frame_bytes)
         cache = HostCache(
             model.layout,
             plan.block_frames,
             plan.frame_count,
-            POLICIES[settings.eviction_policy],
+            find_policy(settings.eviction_policy, settings.cache_policy_module_path),
             store_threshold=settings.store_threshold,
             history_chunks=settings.max_tracker_size,
+            quotas={
+                name: size // self._frame_bytes for name, size in settings.tenant_quotas.items()
+            },
         )
         self.shared = Shared(
             settings,
@@ -54,7 +60,8 @@ class SchedulerHalf:
             metrics.Tally(),
         )
         self._clock = clock
-        self._frame_bytes = sum(plan.frame_bytes)
+        self._recorder = recorder
+        self._retentions = Retentions(cache, settings.max_retained_share)
         self._requests: dict[str, Tracked] = {}
         self._loads = Loads(self.shared)
         self._stores = Stores(self.shared)
@@ -77,7 +84,9 @@ class SchedulerHalf:
         )
 
     def add_request(self, request: Any) -> None:
-        tracked = self._requests[request.request_id] = Tracked.of(request)
+        tracked = Tracked.of(request, self.shared.settings.priority_range)
+        self._requests[request.request_id] = tracked
+        hints.apply_releases(self._retentions, tracked)
         self._tiers.add_request(tracked)
 
     def may_load(self, request: Any) -> bool:
@@ -131,6 +140,8 @@ class SchedulerHalf:
             self._loads.forget_load(tracked)
             return
         tracked.admitted, tracked.had_its_turn = True, False
+        if tracked.admitted_at is None:
+            tracked.admitted_at = shared.cache.now
         self._loads.stop_waiting(tracked)
         keys = shared.keys(tracked)
         sightings = [manager.touch(keys, tracked.context) for manager in shared.managers]
@@ -161,6 +172,9 @@ class SchedulerHalf:
             tracked = self._requests.get(request_id)
             if tracked and tracked.request.status == RequestStatus.PREEMPTED:
                 self._release(tracked)
+        self._retentions.expire()
+        self.shared.cache.index.policy.step(self.shared.cache.now)
+        self._tiers.before_stores()
         due, running = self._stores.due, output.scheduled_cached_reqs
         for request_id, computed in zip(running.req_ids, running.num_computed_tokens, strict=True):
             if request_id in due and computed + scheduled[request_id] >= due[request_id]:
@@ -192,6 +206,10 @@ class SchedulerHalf:
         self.shared.cache.now = self._clock()
         if has_blocks:
             self._stores.finish(tracked)
+        hints.apply_retains(self._retentions, tracked)
+        if self._recorder and tracked.admitted_at is not None:
+            lengths = request.num_prompt_tokens, request.num_output_tokens
+            self._recorder.record(tracked.admitted_at, *lengths, tracked.keys)
         self._let_go(tracked)
         self._loads.stop_waiting(tracked)
         self._tiers.finished(tracked)
@@ -218,6 +236,7 @@ class SchedulerHalf:
         return tally.take()
 
     def reset(self) -> None:
+        self._retentions.clear()
         self.shared.cache.reset()
         # Requests that keep their blocks hold KV from before the reset, and must not store it.
         self._stores.due.clear()
@@ -230,5 +249,7 @@ class SchedulerHalf:
             manager.reset()
 
     def shutdown(self) -> None:
+        if self._recorder:
+            self._recorder.close()
         for manager in self.shared.managers:
             manager.shutdown()

@@ -1,6 +1,7 @@
-"""Builds a worker half: its pool, its handler and its tiers."""
+"""Builds what the two halves need at start."""
 
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from ..config import Settings
@@ -13,6 +14,7 @@ from ..transfer.proof import open_proven_handler
 from . import ranks
 from .messages import Handshake
 from .model import Model
+from .recorder import TraceRecorder
 from .tiers.identity import Identity, hashes_differ_between_starts
 from .tiers.worker import TierWorker
 from .worker import WorkerHalf
@@ -34,6 +36,16 @@ def usable_tiers(vllm_config: Any, settings: Settings, *, logs: bool) -> list[Ti
             "PYTHONHASHSEED to the same value everywhere."
         )
     return tiers
+
+
+def open_recorder(vllm_config: Any, spec: OffloadingSpec, now: float) -> TraceRecorder | None:
+    settings = spec.settings
+    if settings.record_trace is None:
+        return None
+    # Each replica has a cache of its own, and so a trace of its own.
+    replica = vllm_config.parallel_config.data_parallel_index
+    path = Path(settings.record_trace + (f".dp{replica}" if replica else "")).expanduser()
+    return TraceRecorder(path, settings.record_trace_max_bytes, spec.layout.chunk_tokens, now)
 
 
 def start_worker(

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import urlsplit
 
 from cachetools import TTLCache
@@ -20,6 +20,7 @@ _REMEMBERED_KEYS = 100_000
 
 
 class S3Settings(TierSettings):
+    locality: Literal["LOCAL", "REMOTE"] | None = "REMOTE"
     bucket: str = Field(pattern=r"^[\w.\-]+$", description="the bucket's name, without s3://")
     prefix: str = "kv-offload"
     endpoint: str | None = None

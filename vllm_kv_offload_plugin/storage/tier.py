@@ -31,7 +31,8 @@ class Record(NamedTuple):
     def fill(self, data: bytes | Buffer) -> int:
         """Copy `data` into the buffers if it has their size. Returns its size."""
         if len(data) == self.size:
-            source, offset = np.frombuffer(data, dtype=np.uint8), 0
+            source = np.frombuffer(data, dtype=np.uint8) if isinstance(data, bytes) else data
+            offset = 0
             for buffer in self.buffers:
                 buffer[:] = source[offset : offset + len(buffer)]
                 offset += len(buffer)
@@ -44,6 +45,7 @@ class TierSettings(StrictSettings):
     type: str
     module_path: str | None = None
     access_mode: Literal["readwrite", "read", "write"] = "readwrite"
+    locality: Literal["LOCAL", "REMOTE"] | None = None
 
     @property
     def reads(self) -> bool:

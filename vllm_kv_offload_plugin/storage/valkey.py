@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import parse_qs, unquote, urlsplit
 
 import numpy as np
@@ -19,6 +19,7 @@ _REPLY_TIMEOUT_S = 10.0
 
 
 class ValkeySettings(TierSettings):
+    locality: Literal["LOCAL", "REMOTE"] | None = "REMOTE"
     url: SecretStr = Field(description='the server, such as "valkey://cache:6379"')
     password_env: str | None = None
     ttl_s: Count | None = Field(None, ge=1)

@@ -2,6 +2,7 @@
 
 from .arc import ArcPolicy
 from .base import Policy
+from .hazard import HazardPolicy
 from .lru import LruPolicy
 
-POLICIES: dict[str, type[Policy]] = {"lru": LruPolicy, "arc": ArcPolicy}
+POLICIES: dict[str, type[Policy]] = {"hazard": HazardPolicy, "lru": LruPolicy, "arc": ArcPolicy}

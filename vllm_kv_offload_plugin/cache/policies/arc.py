@@ -9,26 +9,28 @@ is a ghost until that count has grown by the list's length.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from ..context import ReqContext
-from ..ranking import Ranking
 from ..tree import Run
 from .base import Policy
+from .lru import LruPolicy
 
 
 @dataclass
 class _Side:
-    candidates: Ranking = field(default_factory=Ranking)
+    candidates: LruPolicy
     resident: int = 0
     evicted: int = 0
 
 
 class ArcPolicy(Policy):
-    def __init__(self, capacity_chunks: int) -> None:
-        super().__init__(capacity_chunks)
+    def __init__(self, capacity_chunks: int, chunk_tokens: int) -> None:
+        super().__init__(capacity_chunks, chunk_tokens)
         self.history_chunks = 2 * capacity_chunks
-        self._recent, self._frequent = _Side(), _Side()
+        self._recent, self._frequent = (
+            _Side(LruPolicy(capacity_chunks, chunk_tokens)) for _ in range(2)
+        )
         self._recent_target = 0.0
 
     def _side(self, run: Run) -> _Side:
@@ -64,13 +66,14 @@ class ArcPolicy(Policy):
             run.note = side.evicted
 
     def add_candidate(self, run: Run) -> None:
-        self._side(run).candidates.add(run, run.last_used)
+        self._side(run).candidates.add_candidate(run)
 
     def remove_candidate(self, run: Run) -> None:
-        self._side(run).candidates.discard(run)
+        self._side(run).candidates.remove_candidate(run)
 
-    def victim(self, newcomer: Run, now: float) -> Run | None:
-        recent, frequent = self._recent.candidates.lowest(), self._frequent.candidates.lowest()
+    def victim(self, accounts: Sequence[int], newcomer: Run | None, now: float) -> Run | None:
+        recent = self._recent.candidates.victim(accounts, None, now)
+        frequent = self._frequent.candidates.victim(accounts, None, now)
         if self._recent.resident > self._recent_target:
             return recent or frequent
         return frequent or recent

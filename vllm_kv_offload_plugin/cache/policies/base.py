@@ -8,21 +8,18 @@ from ..tree import Run
 
 
 class Policy(ABC):
-    """Chooses which run gives up its tail. It changes nothing in a run but its `note`.
+    """Chooses which run of chunks gives up its tail. It runs on the scheduler's thread.
 
     Only candidates can be chosen: resident runs that no request uses and that have nothing
     resident below them. So no policy can evict what is in use, or leave a hole in a prefix.
+
+    A policy may read a run's `start`, `end`, `resident`, `sightings`, `last_used`, `priority`,
+    `account` and `worth`, and keep what it likes in its `note`. A reset makes a new policy.
     """
 
-    def __init__(self, capacity_chunks: int) -> None:
+    def __init__(self, capacity_chunks: int, chunk_tokens: int) -> None:
         self.history_chunks = 0
-        """How many chunks the tree should remember beyond the resident ones."""
-
-    def observe(self, path: Sequence[Run], context: ReqContext, now: float) -> None:  # noqa: B027
-        """See a request once, device hits included, before its runs count the sighting."""
-
-    def resized(self, run: Run, chunks: int) -> None:  # noqa: B027
-        """`run` has gained this many resident chunks, or lost them if negative."""
+        """How many chunks the cache should remember beyond the resident ones."""
 
     @abstractmethod
     def add_candidate(self, run: Run) -> None:
@@ -33,5 +30,24 @@ class Policy(ABC):
         """`run` is not a candidate, and may never have been one."""
 
     @abstractmethod
-    def victim(self, newcomer: Run, now: float) -> Run | None:
-        """The candidate that makes room for `newcomer`, or None to decline the store."""
+    def victim(self, accounts: Sequence[int], newcomer: Run | None, now: float) -> Run | None:
+        """A candidate of one of `accounts`, or None if there is none.
+
+        With a `newcomer`, None may also mean that it is worth less than all of them, and should
+        not be stored.
+        """
+
+    def observe(self, path: Sequence[Run], context: ReqContext, now: float) -> None:  # noqa: B027
+        """See a request once, device hits included, before its runs count the sighting."""
+
+    def extended(self, run: Run) -> None:  # noqa: B027
+        """A request's answer now reaches to the end of `run`."""
+
+    def resized(self, run: Run, chunks: int) -> None:  # noqa: B027
+        """`run` has gained this many resident chunks, or lost them if negative."""
+
+    def forgotten(self, run: Run, now: float) -> None:  # noqa: B027
+        """`run` has left the history."""
+
+    def step(self, now: float) -> None:  # noqa: B027
+        """Called once in each engine step, for a millisecond of upkeep."""

@@ -1,20 +1,26 @@
 """Evicts the tail that was used longest ago."""
 
+from collections import defaultdict
+from collections.abc import Sequence
+
 from ..ranking import Ranking
 from ..tree import Run
 from .base import Policy
 
 
 class LruPolicy(Policy):
-    def __init__(self, capacity_chunks: int) -> None:
-        super().__init__(capacity_chunks)
-        self._candidates = Ranking()
+    def __init__(self, capacity_chunks: int, chunk_tokens: int) -> None:
+        super().__init__(capacity_chunks, chunk_tokens)
+        self._by_account: defaultdict[int, Ranking] = defaultdict(Ranking)
 
     def add_candidate(self, run: Run) -> None:
-        self._candidates.add(run, run.last_used)
+        ranking = self._by_account[run.account]
+        # Each level of priority is worth about one more trip through the cache.
+        ranking.add(run, run.last_used + run.priority * (len(ranking) + 1))
 
     def remove_candidate(self, run: Run) -> None:
-        self._candidates.discard(run)
+        self._by_account[run.account].discard(run)
 
-    def victim(self, newcomer: Run, now: float) -> Run | None:
-        return self._candidates.lowest()
+    def victim(self, accounts: Sequence[int], newcomer: Run | None, now: float) -> Run | None:
+        rankings = [ranking for account in accounts if (ranking := self._by_account[account])]
+        return min(rankings, key=Ranking.lowest_rank).lowest() if rankings else None

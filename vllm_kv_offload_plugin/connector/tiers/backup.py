@@ -67,7 +67,7 @@ class Backups:
         for queue in self._queues:
             queue.entries.clear()
 
-    def plan_step(self, scheduled: dict[str, int]) -> None:
+    def note_prompts(self, scheduled: dict[str, int]) -> None:
         for request_id in [i for i in self._prefilling if i in scheduled]:
             tracked = self._prefilling[request_id]
             request = tracked.request
@@ -76,9 +76,21 @@ class Backups:
                 # Even if RAM had all of it: the tiers may lack it, and must learn of its use.
                 tokens = min(request.num_prompt_tokens, tracked.max_offload_tokens)
                 self._enqueue(tracked, min(tokens // self._layout.chunk_tokens, len(tracked.keys)))
+
+    def send_ready(self) -> None:
         for queue in self._queues:
             if queue.entries:
                 self._serve(queue)
+
+    @property
+    def has_room(self) -> bool:
+        """Whether some tier is up, and keeping up."""
+        return any(
+            q.tier.is_up and q.jobs < _MOST_JOBS and not self._is_full(q) for q in self._queues
+        )
+
+    def _is_full(self, queue: _Queue) -> bool:
+        return queue.held_frames > self._shared.cache.pool.total * _HELD_SHARE / len(self._queues)
 
     def _enqueue(self, tracked: Tracked, end: int) -> None:
         if not self._queues or end <= tracked.backed_up_chunks:
@@ -106,13 +118,12 @@ class Backups:
 
     def _serve(self, queue: _Queue) -> None:
         cache = self._shared.cache
-        most_frames = cache.pool.total * _HELD_SHARE / len(self._queues)
         waiting: list[_Entry] = []
         while queue.entries and len(waiting) < _MOST_JOBS:
             if queue.entries[0].expires_at < cache.now:
                 queue.entries.popleft()
                 self._drop(queue)
-            elif queue.jobs >= _MOST_JOBS or queue.held_frames > most_frames:
+            elif queue.jobs >= _MOST_JOBS or self._is_full(queue):
                 break
             elif not self._send(queue, entry := queue.entries.popleft()):
                 waiting.append(entry)

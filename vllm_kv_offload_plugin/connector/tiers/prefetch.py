@@ -1,6 +1,6 @@
 """Fills RAM from the tiers while a request queues: probe, wait for room, read."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import reduce
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from ...cache.lookup import Answer, longest_expected
 from ...cache.manager import OffloadingManager
 from ...storage.probe import Holdings
 from .. import metrics
-from ..requests import Tracked
+from ..requests import Tracked, may_load_from
 from .orders import Probe, Read
 from .state import TierBoard, TierJob, TierState, adapter_of, part_of
 
@@ -36,6 +36,7 @@ class _Prefetch:
     tracked: Tracked
     context: ReqContext
     """Holds what is read in RAM until the request has its own lease."""
+    tiers: list[TierState]
     stage: _Stage = _Stage.NEW
     limit: int = 0
     unanswered: set[TierState] = field(default_factory=set)
@@ -64,8 +65,10 @@ class Prefetches:
         self._held_frames = 0
 
     def add(self, tracked: Tracked) -> None:
-        if self._tiers and tracked.max_load_tokens and not tracked.request.skip_reading_external_kv:
-            prefetch = _Prefetch(tracked, ReqContext(tracked.context.req_id))
+        params = tracked.context.kv_transfer_params
+        tiers = [tier for tier in self._tiers if may_load_from(params, tier.locality)]
+        if tiers and tracked.max_load_tokens and not tracked.request.skip_reading_external_kv:
+            prefetch = _Prefetch(tracked, replace(tracked.context), tiers)
             self._all[tracked.context] = prefetch
             self._new[prefetch] = None
 
@@ -124,9 +127,9 @@ class Prefetches:
         if hit >= prefetch.limit:
             return
         prefetch.stage = _Stage.PROBING
-        prefetch.unanswered = set(self._tiers)
+        prefetch.unanswered = set(prefetch.tiers)
         task = Probe(len(keys), dense_end, range(hit + 1, prefetch.limit + 1))
-        for tier in self._tiers:
+        for tier in prefetch.tiers:
             job = _ProbeJob(self._board, tier, self, tracked.context, prefetch.context)
             self._board.send(job, keys, adapter_of(tracked.request), task)
 

@@ -50,6 +50,15 @@ class TierScheduler:
         self._prefetches.remove(tracked.context)
         self._backups.finished(tracked)
 
+    def before_stores(self) -> None:
+        """Hand what has landed in RAM to the tiers, before new stores can evict it.
+
+        While they keep up, RAM declines nothing: it takes even what it would not keep, in transit.
+        """
+        if self._board.tiers and not self._awaits_new_weights:
+            self._backups.send_ready()
+            self._shared.cache.may_decline = not self._backups.has_room
+
     def plan_step(self, output: Any) -> tuple[list[TierOrder], bool]:
         """The step's orders, and whether workers must first fingerprint their weights again."""
         if not self._board.tiers:
@@ -64,7 +73,7 @@ class TierScheduler:
             self._backups.clear()
             return [], False
         self._prefetches.plan_step()
-        self._backups.plan_step(scheduled)
+        self._backups.note_prompts(scheduled)
         orders, self._board.orders = self._board.orders, []
         weights_may_differ, self._weights_may_differ = self._weights_may_differ, False
         return orders, weights_may_differ

@@ -25,6 +25,8 @@ class TierState:
         self.position = position
         self.label = storage.label(position, tier)
         self.reads, self.writes = tier.settings.reads, tier.settings.writes
+        self.locality = tier.settings.locality
+        self.is_up = True
         self.span = span_chunks(shared.model.layout, tier.record_tokens)
         for counter in (*metrics.TIER_READ, *metrics.TIER_WRITE, *metrics.TIER_FAULTS):
             shared.tally.add(self.metric(counter), 0)  # So that its first increase shows in a rate.
@@ -75,7 +77,8 @@ class TierJob(Job):
     def count(self, success: bool, traffic: metrics.TierTraffic | None = None) -> None:
         tally, metric = self.board.shared.tally, self.tier.metric
         if self.details:
-            tally.set(metric(metrics.TIER_UP), int(all(detail.is_up for detail in self.details)))
+            self.tier.is_up = all(detail.is_up for detail in self.details)
+            tally.set(metric(metrics.TIER_UP), int(self.tier.is_up))
         if not success:
             tally.add(metric(metrics.TIER_FAILURES))
         if traffic and self.size:

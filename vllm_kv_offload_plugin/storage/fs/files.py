@@ -1,5 +1,6 @@
 """Reads and writes whole files, past the page cache where the file system allows it."""
 
+import ctypes
 import errno
 import mmap
 import os
@@ -32,7 +33,8 @@ class Files:
         try:
             in_place, rest = _split(record)
             # The scratch is longer than the rest, so that a file that is too long shows.
-            scratch = self._scratch(rest.size + 1)
+            rest_size = rest.size
+            scratch = self._scratch(rest_size + 1)
             size = os.preadv(fd, [b.data for b in (*in_place, scratch)], 0)
         except OSError as error:
             if error.errno in (errno.EBADMSG, errno.EUCLEAN):  # The file system's own checksum.
@@ -42,7 +44,7 @@ class Files:
         finally:
             os.close(fd)
         if size == record.size:
-            rest.fill(scratch[: rest.size])
+            rest.fill(scratch[:rest_size])
         return size
 
     def write(self, path: str, record: Record) -> os.stat_result:
@@ -89,7 +91,13 @@ def _split(record: Record) -> tuple[Sequence[Buffer], Record]:
     """The first buffers that O_DIRECT can use in place, and the rest, which needs a copy."""
     count = 0
     for buffer in record.buffers[:_MOST_VECTORS]:
-        if len(buffer) % BLOCK_BYTES or buffer.__array_interface__["data"][0] % BLOCK_BYTES:
+        if len(buffer) % BLOCK_BYTES or _address(buffer) % BLOCK_BYTES:
             break
         count += 1
     return record.buffers[:count], Record(record.key, record.buffers[count:])
+
+
+def _address(buffer: Buffer) -> int:
+    if buffer.flags.writeable:  # Several times quicker than numpy's own ways.
+        return ctypes.addressof(ctypes.c_char.from_buffer(buffer.data))
+    return buffer.ctypes.data

@@ -1,0 +1,100 @@
+"""What the default policy learns, and what tenants and priorities change."""
+
+import random
+
+import pytest
+
+from vllm_kv_offload_plugin.cache.groups import Kind
+from vllm_kv_offload_plugin.cache.policies import POLICIES
+
+from .driver import Driver
+from .invariants import unresumable_runs
+
+
+def chunks(name, count):
+    return [(name, n) for n in range(count)]
+
+
+def chats_among_one_offs(driver, requests, seed, chat_chunks=5, one_off_chunks=40):
+    """Only the size of a prompt says whether it will be followed up. Returns the hits."""
+    rng, chats, hits = random.Random(seed), [], 0
+    for number in range(requests):
+        if len(chats) > 15:
+            hits += driver.ask([*chats.pop(rng.randrange(5)), "more"])
+        elif rng.random() < 0.3:
+            chats.append(chunks((seed, number), chat_chunks))
+            driver.ask(chats[-1])
+        else:
+            driver.ask(chunks((seed, number), one_off_chunks))
+    return hits
+
+
+def test_it_learns_which_prompts_return_and_writes_less():
+    hazard, lru = Driver(600, policy="hazard"), Driver(600)
+    hits = [chats_among_one_offs(driver, 1500, 0) for driver in (hazard, lru)]
+    assert hits[0] > 4 * max(hits[1], 200)
+    assert hazard.written_frames < lru.written_frames / 2
+
+
+@pytest.fixture
+def trained():
+    driver = Driver(600, policy="hazard")
+    chats_among_one_offs(driver, 1000, 0)
+    return driver
+
+
+def test_it_declines_nothing_while_there_is_room():
+    driver = Driver(100_000, policy="hazard")
+    chats_among_one_offs(driver, 600, 0)
+    driver.ask(chunks("one-off", 40))
+    assert driver.peek(chunks("one-off", 40)) == 40
+
+
+def test_a_new_prompt_gets_into_a_stale_cache(trained):
+    trained.ask(chunks("new", 40), after_s=7200)
+    assert trained.peek(chunks("new", 40)) == 40
+
+
+def test_it_recovers_when_the_workload_turns_round(trained):
+    turned = {"chat_chunks": 20, "one_off_chunks": 5}
+    chats_among_one_offs(trained, 1000, 1, **turned)
+    best = chats_among_one_offs(Driver(100_000), 500, 2, **turned)
+    assert chats_among_one_offs(trained, 500, 2, **turned) > 0.9 * best
+
+
+@pytest.mark.parametrize("kind", [Kind.SLIDING_WINDOW, Kind.MAMBA])
+def test_a_hybrid_keeps_nothing_that_cannot_resume(kind):
+    driver = Driver(500, (Kind.FULL, kind), [1, 6], policy="hazard")
+    assert chats_among_one_offs(driver, 600, 0) > 0
+    assert not unresumable_runs(driver.cache)
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_a_flood_leaves_another_tenants_share_alone(policy):
+    driver = Driver(200, policy=policy, quotas={"quiet": 60})
+    prompts = [chunks(("quiet", n), 10) for n in range(6)]
+    for tokens in prompts:
+        driver.ask(tokens, tenant="quiet")
+    for number in range(600):
+        driver.ask(chunks(number // 3, 25), tenant=f"unknown {number}")
+    assert [driver.peek(tokens) for tokens in prompts] == [10] * 6
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_borrowed_room_is_given_back(policy):
+    driver = Driver(200, policy=policy, quotas={"late": 100})
+    for number in range(20):
+        driver.ask(chunks(number % 10, 20))
+    assert sum(driver.peek(chunks(number, 20)) for number in range(10)) == 200
+    driver.ask(chunks("late", 100), tenant="late")
+    assert driver.peek(chunks("late", 100)) == 100
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize(("priority", "kept"), [(0, 0), (8, 10)])
+def test_a_higher_priority_stays_longer(policy, priority, kept):
+    driver = Driver(40, policy=policy)
+    driver.ask(chunks("first", 10), priority=priority)
+    for number in range(6):
+        driver.ask(chunks(number, 10))
+    assert driver.peek(chunks("first", 10)) == kept

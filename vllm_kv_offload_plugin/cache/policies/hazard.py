@@ -1,0 +1,164 @@
+"""Evicts the tail with the fewest expected hits for its space and time, and declines worse ones.
+
+It learns from all requests, cached or not, so its own evictions don't bias what it learns.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from math import log2
+from typing import NamedTuple
+
+import numpy as np
+
+from ..context import ReqContext
+from ..tree import Run
+from .base import Policy
+from .candidates import Candidates
+from .survival import FEATURE_VALUES, SpellKind, SurvivalModel
+
+_HISTORY_FACTOR = 16
+_LONGEST_REFIT_INTERVAL = 256
+_GAP_UNIT_S = 0.25
+_GAP_SMOOTHING = 0.3
+_VALUED_IN_BATCHES_OF = 64
+
+
+@dataclass(eq=False, slots=True)
+class _Spell:
+    """A stretch of chunks since its last use. It may span several runs."""
+
+    traits: tuple[int, ...]
+    opened_at: float
+    number: int
+    start: int
+    end: int
+    request: int
+    mean_gap: float
+    candidate: Run | None = None
+
+
+class _Note(NamedTuple):
+    spell: _Spell
+    birth_turn: int
+    """The turn of the request that introduced these chunks."""
+
+
+class HazardPolicy(Policy):
+    def __init__(self, capacity_chunks: int, chunk_tokens: int) -> None:
+        super().__init__(capacity_chunks, chunk_tokens)
+        self.history_chunks = _HISTORY_FACTOR * capacity_chunks
+        self._chunk_tokens = chunk_tokens
+        self._model = SurvivalModel()
+        self._candidates = Candidates(self._model)
+        self._accounts_seen = {0}
+        self._requests = 0
+        self._refit_at = 16
+        self._refit: Iterator[None] | None = None
+
+    def observe(self, path: Sequence[Run], context: ReqContext, now: float) -> None:
+        self._requests += 1
+        known = path[: next((n for n, run in enumerate(path) if run.note is None), len(path))]
+        new = path[len(known) :]
+        seen = known[-1].end if known else 0
+        # A tip with several continuations is a fork, such as the end of a system prompt.
+        follows_up = bool(known) and len(known[-1].children) - bool(new) < 2
+        turn, gap, mean_gap = 0, 0.0, 0.0
+        if follows_up:
+            spell, birth_turn = known[-1].note
+            turn, gap = birth_turn + known[-1].sightings, _log_gap(now - spell.opened_at)
+            mean_gap = spell.mean_gap + (gap - spell.mean_gap) * (_GAP_SMOOTHING if turn > 1 else 1)
+        turn_level = turn if turn < 4 else 2 + int(log2(turn))
+        suffix_level = int(log2(1 + max(context.prompt_tokens - seen * self._chunk_tokens, 0)))
+
+        def open_spell(runs: Sequence[Run], kind: SpellKind, gap_level: int) -> _Spell:
+            levels = (turn_level, suffix_level, gap_level, follows_up + int(mean_gap))
+            traits = (kind, *(min(level, FEATURE_VALUES - 1) for level in levels))
+            number = self._model.open(traits, now)
+            return _Spell(
+                traits, now, number, runs[0].start, runs[-1].end, self._requests, mean_gap
+            )
+
+        stretches = [list(runs) for _, runs in groupby(known, lambda run: run.note.spell.request)]
+        ages = [now - runs[-1].note.spell.opened_at for runs in stretches]
+        self._close(known, seen, now)
+        for runs, age in zip(stretches, ages, strict=True):
+            is_chain = follows_up and runs is stretches[-1]
+            kind = SpellKind.CHAIN if is_chain else SpellKind.SHARED
+            spell = open_spell(runs, kind, 1 + int(_log_gap(age)))
+            for run in runs:
+                run.note = _Note(spell, run.note.birth_turn)
+        if new:
+            kind = SpellKind.CHAIN if follows_up else SpellKind.FIRST
+            note = _Note(open_spell(new, kind, follows_up + int(gap)), turn)
+            for run in new:
+                run.note = note
+        self.step(now)
+
+    def _close(self, known: Sequence[Run], seen: int, now: float) -> None:
+        for spell in dict.fromkeys(run.note.spell for run in known):
+            share = min((seen - spell.start) / (spell.end - spell.start), 1.0)
+            self._model.close(spell.number, now, share)
+            if share < 1:  # The runs below the match still refer to it, as what is left.
+                kind = SpellKind.LEFT_MOST if share < 0.5 else SpellKind.LEFT_TIP
+                spell.traits, spell.opened_at, spell.start = (kind, *spell.traits[1:]), now, seen
+                spell.number = self._model.open(spell.traits, now)
+                if spell.candidate is not None and spell.candidate in self._candidates:
+                    self.add_candidate(spell.candidate)
+
+    def extended(self, run: Run) -> None:
+        assert run.parent is not None
+        run.note = run.note or run.parent.note
+        if run.note:
+            run.note.spell.end = max(run.note.spell.end, run.end)
+
+    def forgotten(self, run: Run, now: float) -> None:
+        if run.note and run.start <= run.note.spell.start:
+            self._model.close(run.note.spell.number, now, 0.0)
+
+    def step(self, now: float) -> None:
+        if self._refit is None and self._requests >= self._refit_at:
+            self._refit_at += min(_LONGEST_REFIT_INTERVAL, 16 + self._requests // 8)
+            self._refit = self._model.refit(now)
+        if self._refit is not None and next(self._refit, True):
+            self._refit = None
+            self._candidates.outdate()
+        elif self._candidates.unvalued >= _VALUED_IN_BATCHES_OF:
+            self._candidates.renew(now)  # Or they would all be valued at the first eviction.
+
+    def add_candidate(self, run: Run) -> None:
+        self._accounts_seen.add(run.account)
+        if run.note is None:  # Read from a tier for a request that never ran.
+            self._candidates.put(run, (0,) * 5, 0.0, 0.0)
+            return
+        spell = run.note.spell
+        spell.candidate = run
+        self._candidates.put(run, spell.traits, spell.opened_at, _weight(run))
+
+    def remove_candidate(self, run: Run) -> None:
+        self._candidates.discard(run)
+        if run.note and run.note.spell.candidate is run:
+            run.note.spell.candidate = None
+
+    def victim(self, accounts: Sequence[int], newcomer: Run | None, now: float) -> Run | None:
+        allowed = None if self._accounts_seen.issubset(accounts) else accounts
+        lowest = self._candidates.lowest(allowed, now)
+        if lowest is None:
+            return None
+        victim, value = lowest
+        if newcomer is not None and newcomer.note and self._value(newcomer, now) < value:
+            return None
+        return victim
+
+    def _value(self, run: Run, now: float) -> float:
+        spell = run.note.spell
+        traits, ages = np.array([spell.traits], np.int8), np.array([now - spell.opened_at])
+        return float(self._model.values(traits, ages)[0][0] * _weight(run))
+
+
+def _log_gap(seconds: float) -> float:
+    return log2(1 + max(seconds, 0) / _GAP_UNIT_S)
+
+
+def _weight(run: Run) -> float:
+    return run.worth * 2.0**run.priority

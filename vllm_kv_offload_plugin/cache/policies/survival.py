@@ -1,0 +1,169 @@
+"""Learns how likely a stretch of chunks is to be reused at each age. See docs/policies.md.
+
+A spell lasts from one use of a stretch to the next. Its hazard in age bucket k is
+
+    base[kind][k] x the product, over its features f, of factor[kind][f][value][band of k].
+"""
+
+from collections.abc import Iterator
+from enum import IntEnum
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+
+
+class SpellKind(IntEnum):
+    FIRST = 0
+    """The new part of a request that follows up on none."""
+    CHAIN = 1
+    """The end of a conversation that has been followed up."""
+    SHARED = 2
+    LEFT_MOST = 3
+    """What a request did not match of a stretch, if it matched less than half."""
+    LEFT_TIP = 4
+
+
+FEATURES = 4
+FEATURE_VALUES = 24
+
+# Two buckets for each doubling of the age, up to two days.
+_FIRST_BUCKET_S = 1 / 16
+_BUCKETS = 44
+_BAND_BUCKETS = 4
+_BANDS = _BUCKETS // _BAND_BUCKETS
+_BAND_OF = np.arange(_BUCKETS) // _BAND_BUCKETS
+_EDGES = np.concatenate([[0], _FIRST_BUCKET_S * 2 ** (np.arange(_BUCKETS) / 2)])
+_WIDTHS = np.diff(_EDGES)
+# Requests come in bursts, and even the shortest stay takes room from the rest of its burst.
+_COSTS = np.concatenate([[1.0], _WIDTHS[1:]])
+# Before any evidence a spell is worth less the older it is, as in LRU.
+_PRIOR_HAZARD = 0.05 * np.minimum(_WIDTHS, 1)
+# A factor stays near 1 until about this many events speak against it.
+_PRIOR_EVENTS = 20
+_REMEMBERED_SPELLS = 32_768
+# A slice of a refit makes one pass over about this many spells.
+_SLICE_SPELLS = 16_384
+
+
+def _bucket(ages: Floats) -> NDArray[np.intp]:
+    return np.searchsorted(_EDGES[1:-1], ages, side="right")
+
+
+class SurvivalModel:
+    def __init__(self) -> None:
+        kinds = len(SpellKind)
+        self._base = np.tile(_PRIOR_HAZARD, (kinds, 1))
+        self._level = np.ones((kinds, FEATURES, FEATURE_VALUES))
+        self._factor = np.ones((kinds, FEATURES, FEATURE_VALUES, _BANDS))
+        self._traits = np.zeros((_REMEMBERED_SPELLS, 1 + FEATURES), np.int8)
+        self._opened_at = np.zeros(_REMEMBERED_SPELLS)
+        self._closed_at = np.zeros(_REMEMBERED_SPELLS)
+        self._reused = np.zeros(_REMEMBERED_SPELLS)
+        self._spells = 0
+
+    def open(self, traits: tuple[int, ...], now: float) -> int:
+        """`traits` are the kind, and then the features. Returns the spell's number."""
+        row = self._spells % _REMEMBERED_SPELLS
+        self._traits[row] = traits
+        self._opened_at[row], self._closed_at[row], self._reused[row] = now, np.inf, 0
+        self._spells += 1
+        return self._spells - 1
+
+    def close(self, number: int, now: float, reused_share: float) -> None:
+        if number >= self._spells - _REMEMBERED_SPELLS:
+            row = number % _REMEMBERED_SPELLS
+            self._closed_at[row], self._reused[row] = now, reused_share
+
+    def values(self, traits: NDArray[np.int8], ages: Floats) -> tuple[Floats, Floats]:
+        """Expected hits for each second in the cache, and the age until which that holds.
+
+        A value is the best over all plans of the form "keep it until bucket k ends". Looking
+        ahead matters: a turn that has just arrived won't come back in the next seconds.
+        """
+        kinds, buckets = traits[:, 0], _bucket(ages)
+        factors = self._factor[kinds[:, None], np.arange(FEATURES), traits[:, 1:]].prod(axis=1)
+        hazards = self._base[kinds] * factors[:, _BAND_OF]
+        ahead = np.arange(_BUCKETS) >= buckets[:, None]
+        chances = -np.expm1(-hazards) * ahead
+        hazards_ahead = hazards * ahead
+        hits = chances * np.exp(hazards_ahead - hazards_ahead.cumsum(axis=1))
+        seconds = (hits * _COSTS / hazards).cumsum(axis=1)
+        values = (hits.cumsum(axis=1) / np.maximum(seconds, 1e-300)).max(axis=1)
+        return values, np.where(buckets < _BUCKETS - 1, _EDGES[buckets + 1], np.inf)
+
+    def refit(self, now: float) -> Iterator[None]:
+        """One sweep over the newest spells, in slices of a millisecond or two.
+
+        Open spells count as not reused so far. The fit takes effect when it is whole.
+        """
+        count = min(self._spells, _REMEMBERED_SPELLS)
+        traits, reused = self._traits[:count].copy(), self._reused[:count].copy()
+        ages = np.minimum(self._closed_at[:count], now) - self._opened_at[:count]
+        fit = self._base.copy(), self._level.copy(), self._factor.copy()
+        work = 0
+        for kind in SpellKind:
+            rows = np.flatnonzero(traits[:, 0] == kind)
+            of_kind = [parameters[kind] for parameters in fit]
+            for _ in _refit_kind(of_kind, traits[rows, 1:], ages[rows], reused[rows]):
+                work += len(rows)
+                if work >= _SLICE_SPELLS:
+                    work = 0
+                    yield
+        self._base, self._level, self._factor = fit
+
+
+def _refit_kind(
+    fit: list[Floats], features: NDArray[np.int8], ages: Floats, reused: Floats
+) -> Iterator[None]:
+    """Changes `fit` in place. Yields after each pass over the spells."""
+    base, level, factor = fit
+    last = _bucket(ages)
+    rows, last_band = np.arange(len(last)), _BAND_OF[last]
+    in_last = np.where(reused > 0, 0.5, np.clip((ages - _EDGES[last]) / _WIDTHS[last], 0, 1))
+    factors = factor[0][features[:, 0]]
+    for feature in range(1, FEATURES):
+        factors *= factor[feature][features[:, feature]]
+    yield
+    beyond = _sum_by(last, factors, _BUCKETS)[::-1].cumsum(axis=0)[::-1]
+    exposure = np.append(beyond[np.arange(1, _BUCKETS), _BAND_OF[:-1]], 0)
+    exposure += np.bincount(last, in_last * factors[rows, last_band], _BUCKETS)
+    base[:] = _fit_base(np.bincount(last, reused, _BUCKETS).astype(float), exposure)
+    yield
+    by_band = base[:, None] * (_BAND_OF[:, None] == np.arange(_BANDS))
+    expected = (by_band.cumsum(axis=0) - by_band)[last]
+    expected[rows, last_band] += in_last * base[last]
+    expected *= factors
+    for feature in range(FEATURES):
+        yield
+        values, old = features[:, feature].astype(np.intp), factor[feature].copy()
+        cells = values * _BANDS + last_band
+        events = np.bincount(cells, reused, old.size).astype(float).reshape(old.shape)
+        without = _sum_by(values, expected, FEATURE_VALUES) / old
+        shape = old / level[feature][:, None]
+        level[feature] = _shrunk(events.sum(axis=1), (without * shape).sum(axis=1))
+        column = level[feature][:, None]
+        factor[feature] = column * _shrunk(events, without * column)
+        expected *= (factor[feature] / old)[values]
+
+
+def _sum_by(labels: NDArray[np.intp], rows: Floats, count: int) -> Floats:
+    cells = (labels[:, None] * _BANDS + np.arange(_BANDS)).ravel()
+    return np.bincount(cells, rows.ravel(), count * _BANDS).reshape(count, _BANDS)  # type: ignore[return-value]
+
+
+def _shrunk(events: Floats, expected: Floats) -> Floats:
+    return (events + _PRIOR_EVENTS) / (expected + _PRIOR_EVENTS)
+
+
+def _fit_base(events: Floats, exposure: Floats) -> Floats:
+    """Where there is little evidence, a bucket's hazard follows the one before it."""
+    base, previous = np.empty(_BUCKETS), 1.0
+    for bucket in range(_BUCKETS):
+        # The prior counts as one event, and as less in a bucket that is too short for one.
+        weight = min(_WIDTHS[bucket], 1)
+        prior = min(_PRIOR_HAZARD[bucket], previous * weight)
+        base[bucket] = (events[bucket] + weight) / (exposure[bucket] + weight / prior)
+        previous = base[bucket] / weight
+    return base
