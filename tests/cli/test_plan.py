@@ -81,6 +81,7 @@ def test_default_sizes_stay_below_the_optimum(plan):
         pytest.param(TEXT.encode("utf-16"), id="UTF-16"),
         pytest.param(TEXT.replace("\n", "\r\n\r\n"), id="CRLF and blank lines"),
         pytest.param("\n".join(reversed(LINES)), id="out of order"),
+        pytest.param(TEXT.replace("]", ".0]"), id="ids with a point"),
         pytest.param(TEXT.replace("{", '{"user": "é", '), id="extra fields"),
     ],
 )

@@ -100,12 +100,16 @@ def _number(row: dict[str, Any], name: str) -> float:
     return value
 
 
+def _is_id(value: Any) -> bool:
+    return type(value) in (int, str) or (isinstance(value, float) and value.is_integer())
+
+
 def _request(
     row: dict[str, Any], block_tokens: int, prefixes: dict[tuple[int, int | str], int]
 ) -> Request:
     seconds, tokens = _number(row, "timestamp") / 1000, int(_number(row, "input_length"))
     ids = row.get("hash_ids")
-    if not isinstance(ids, list) or not set(map(type, ids)) <= {int, str}:
+    if not isinstance(ids, list) or not all(map(_is_id, ids)):
         raise ValueError("hash_ids must be a list of whole numbers or strings")
     full = tokens // block_tokens
     # Some traces count a little of the prompt, such as its template, in no block.
