@@ -17,7 +17,7 @@ define install
 	touch $@
 endef
 
-.PHONY: demo test quick lint soak mutants servers bench-tiers
+.PHONY: demo test quick lint soak mutants servers bench-tiers bench-hits
 
 demo: $(ENV)
 	$(BIN)/python examples/demo.py
@@ -44,6 +44,9 @@ mutants: $(ENV)
 
 bench-tiers: $(ENV) servers
 	$(BIN)/python -m benchmarks.tiers
+
+bench-hits: $(ENV)
+	$(BIN)/python -m benchmarks.hits hybrids
 
 servers:
 	@test -x $(SERVERS)/bin/weed || \

@@ -85,33 +85,25 @@ class Prompt:
         assert sum(progress.blocks for progress in self._run(Lane.READ, jobs)) == self.chunks
 
 
-def disk_limit(folder: Path, chunk_bytes: int, size: int) -> tuple[str, Callable[[], float]]:
+def disk_limits(folder: Path, chunk_bytes: int, size: int) -> dict[str, Callable[[], float]]:
     file = folder / "plain"
     file.write_bytes(os.urandom(MIB) * (size // MIB))
     os.sync()
-    if not shutil.which("fio"):
-        dd = [
-            "dd",
-            f"if={file}",
-            "of=/dev/null",
-            f"bs={chunk_bytes}",
-            "iflag=direct",
-            "status=none",
-        ]
-        return "dd, O_DIRECT", lambda: rate(size, lambda: subprocess.run(dd, check=True))
+    # Huge pages for their buffers, as the pool has. With small ones a disk can be far slower.
+    env = os.environ | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+    dd = ["dd", f"if={file}", "of=/dev/null", f"bs={chunk_bytes}", "iflag=direct", "status=none"]
     share = size // PARALLEL
     fio = ["fio", "--name=read", f"--filename={file}", "--readonly", "--direct=1", "--thread"]
     fio += [f"--bs={chunk_bytes}", f"--numjobs={PARALLEL}", f"--size={share}"]
     fio += ["--iomem=malloc", f"--iomem_align={2 * MIB}"]
     fio += [f"--offset_increment={share}", "--group_reporting", "--output-format=json"]
 
-    def measure() -> float:
-        # Huge pages for its buffers, as the pool has. With small ones a disk can be far slower.
-        env = os.environ | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+    def run_fio() -> float:
         report = json.loads(subprocess.check_output(fio, env=env))
         return report["jobs"][0]["read"]["bw_bytes"] / 1e9
 
-    return f"fio, O_DIRECT, {PARALLEL} threads", measure
+    limits = {f"fio, O_DIRECT, {PARALLEL} threads": run_fio} if shutil.which("fio") else {}
+    return limits | {"dd, O_DIRECT": lambda: rate(size, lambda: subprocess.check_call(dd, env=env))}
 
 
 def vllm_reader(folder: Path, prompt: Prompt) -> Callable[[int], None]:
@@ -137,9 +129,8 @@ def compare_disk_reads(folder: Path, chunk_bytes: int, size: int) -> None:
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         ours = Prompt({"type": "fs", "root_dir": scratch, "max_bytes": 2 * size}, chunk_bytes, size)
         theirs = vllm_reader(Path(scratch), ours)
-        limit_name, limit = disk_limit(Path(scratch), chunk_bytes, size)
         contenders = {
-            limit_name: limit,
+            **disk_limits(Path(scratch), chunk_bytes, size),
             "fs, one request": lambda: rate(size, ours.read),
             "vLLM's fs, one request": lambda: rate(size, lambda: theirs(1)),
             f"vLLM's fs, {PARALLEL} requests": lambda: rate(size, lambda: theirs(PARALLEL)),

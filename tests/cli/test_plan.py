@@ -61,8 +61,9 @@ def test_hits_that_can_be_counted_by_hand(plan):
     assert rows[2]["optimum_hit_ratio"] == 0.5
 
 
-def test_a_partial_block_counts_but_never_hits(plan):
-    text = "\n".join(line(n, [1, 2], input_length=600) for n in range(2))
+@pytest.mark.parametrize("ids", [[1, 2], [1]], ids=["listed", "left out"])
+def test_a_partial_block_counts_but_never_hits(plan, ids):
+    text = "\n".join(line(n, ids, input_length=600) for n in range(2))
     assert plan(text, "--blocks", 9)[0]["hit_ratio"] == 0.25
 
 

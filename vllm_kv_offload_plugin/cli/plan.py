@@ -147,7 +147,7 @@ def run(options: argparse.Namespace) -> None:
 def _rows(
     options: argparse.Namespace, trace: Trace, shape: ModelShape, policy: Any, lru: Any
 ) -> list[dict[str, Any]]:
-    block_bytes, total = _block_bytes(shape), trace.listed_blocks
+    block_bytes, total = _block_bytes(shape), trace.prompt_blocks
     defaults = sorted({max(round(share * trace.unique_blocks), 1) for share in _DEFAULT_SHARES})
     sizes = options.ram or [blocks * block_bytes for blocks in options.blocks or defaults]
     replays = len(sizes) * len({policy, lru}) + bool(options.disk)

@@ -21,8 +21,6 @@ _BYTE_ORDER_MARKS = {b"\xff\xfe": "utf-16", b"\xfe\xff": "utf-16"}
 class Request(NamedTuple):
     seconds: float
     tokens: int
-    listed_blocks: int
-    """With the partial last block, if the trace lists it."""
     blocks: "array[int]"
     """The full ones. Each number stands for the whole prefix up to there."""
 
@@ -34,8 +32,9 @@ class Trace:
     unique_blocks: int
 
     @property
-    def listed_blocks(self) -> int:
-        return sum(request.listed_blocks for request in self.requests)
+    def prompt_blocks(self) -> int:
+        """A partial last block counts, whether or not the trace lists it."""
+        return sum(-(-request.tokens // self.block_tokens) for request in self.requests)
 
 
 def read_trace(path: Path, block_tokens: int | None) -> Trace:
@@ -122,4 +121,4 @@ def _request(
     for block in ids[:full]:
         prefix = prefixes.setdefault((prefix, block), len(prefixes))
         blocks.append(prefix)
-    return Request(seconds, tokens, len(ids), blocks)
+    return Request(seconds, tokens, blocks)
