@@ -10,7 +10,7 @@ from vllm_kv_offload_plugin.connector.startup import usable_tiers
 
 from ..simulation.copies import NEVER
 from ..simulation.model import Script
-from ..simulation.scenario import LOOKUP_TIMEOUT_S, Group
+from ..simulation.scenario import LOOKUP_TIMEOUT_S, TRANSFER_TIMEOUT_S, Group
 from .scripts import ask, next_turn, text
 
 MODELS = [("full",), ("window", "full"), ("chunked", "full"), ("mamba", "full"), ("mamba",)]
@@ -289,3 +289,17 @@ def test_clean_shutdown_flushes_queued_writes_within_a_deadline(start):
     world.shut_down()
     assert (len(world.stores[0]), len(world.stores[1])) == (6, 0)
     assert world.timeline.now - began < 11
+
+
+def test_a_read_that_ends_late_lands_in_no_other_prompts_frames(start):
+    settings = {"eviction_policy": "lru", "lookup_timeout_s": LOOKUP_TIMEOUT_S}
+    world = start("full", host_tokens=240, tiers=[{}], settings=settings)
+    world.serve(ask(81))
+    world.fates["read"].append("never")
+    assert from_tiers(world, ask(81)) == 0
+    world.timeline.pass_time(2 * TRANSFER_TIMEOUT_S)
+    for seed in range(1, 7):
+        world.serve(ask(81, seed))
+    world.timeline.pass_time(NEVER)
+    # The stand-in model checks every page that is loaded.
+    assert [world.serve(ask(81, seed), kv_load_tiers=[]) for seed in (6, 5, 4)] == [80, 80, 0]

@@ -15,7 +15,6 @@ from vllm_kv_offload_plugin.connector.pins import Pins
 from vllm_kv_offload_plugin.connector.scheduler import SchedulerHalf
 from vllm_kv_offload_plugin.connector.stores import Stores, _StoreJob
 from vllm_kv_offload_plugin.connector.tiers.prefetch import _ReadJob
-from vllm_kv_offload_plugin.connector.tiers.state import TierJob
 from vllm_kv_offload_plugin.connector.tiers.worker import TierWorker
 from vllm_kv_offload_plugin.connector.worker import WorkerHalf
 from vllm_kv_offload_plugin.storage import record
@@ -71,11 +70,6 @@ MUTANTS = {
         record.is_intact, "return stored_size", "return True or stored_size"
     ),
     "taking only what all ranks have read": Mutant(_ReadJob.finish, "min((d.", "max((d."),
-    "quarantine of a tier's frames": Mutant(
-        TierJob.quarantine,
-        "self.board.shared.quarantine(self.slots)",
-        "self.end_quarantine = lambda: None",
-    ),
     "a new fingerprint after a reset": Mutant(
         TierWorker.start, "orders.weights_may_differ", "False"
     ),

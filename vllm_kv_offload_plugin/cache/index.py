@@ -63,6 +63,8 @@ class Index:
         if known < run.end:
             lower, run = run, run.split(known)
             self._rank(lower)
+            if not lower.resident:
+                self._superseded.pop(lower, None)
         if known < stop:
             run = run.add_child(keys, stop)
             self.known_chunks += stop - known
