@@ -22,6 +22,7 @@ def run(seed):
         raise
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", REGRESSIONS)
 def test_seed_that_once_failed(seed):
     assert run(seed) == run(seed), "a seed must fix the whole run"
