@@ -16,6 +16,7 @@ every_model = pytest.mark.parametrize("groups", MODELS, ids="+".join)
 
 @every_model
 @pytest.mark.parametrize("async_scheduling", [False, True])
+@pytest.mark.slow
 def test_slow_stores_under_preemption_and_sliding_windows(start, groups, async_scheduling):
     world = start(*groups, device_blocks=34, copy_steps=8, async_scheduling=async_scheduling)
     scripts = [Script(text(32, n % 5) + text(n + 1, n + 9), 40) for n in range(20)]

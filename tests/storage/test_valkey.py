@@ -57,6 +57,7 @@ class TestStandalone(TierContract):
             assert client.ttl(name) > 900
 
 
+@pytest.mark.slow
 class TestCluster(TierContract):
     @pytest.fixture(scope="class")
     @classmethod
