@@ -30,6 +30,21 @@ def test_slow_stores_under_preemption_and_sliding_windows(start, groups, async_s
     assert sum(world.hits.values()) > 2 * 20 * 32
 
 
+def test_blocks_of_a_step_that_priority_withdrew_are_not_hit_or_stored(start):
+    world = start("full", priority=True, device_blocks=15, batch_tokens=64)
+    world.scheduler.scheduler_config.long_prefill_token_threshold = 24
+    humble = ask(90)
+    world.submit("bystander", ask(1, seed=2, output_tokens=6))
+    world.submit("humble", humble, urgency=2)
+    world.step()
+    world.step()
+    # It needs a second block just after the humble one's last prefill step has been scheduled.
+    world.submit("urgent", ask(8, seed=1, output_tokens=3))
+    world.drain()
+    assert world.reached["preemption"] > 0
+    assert world.serve(humble) == 88
+
+
 def test_store_is_kept_only_up_to_its_first_reused_block(start):
     world = start("full", device_blocks=21, prefix_caching=False, copy_steps=15)
     first = ask(150, output_tokens=1)

@@ -2,7 +2,8 @@
 
 
 class Reference:
-    def __init__(self, s, keeps_answers, sees_forks):
+    def __init__(self, s, keeps_answers, sees_forks, keeps_prompt_ends=False):
+        self.keeps_prompt_ends = keeps_prompt_ends
         self.sees_forks = sees_forks
         self.s = s
         self.keeps_answers = keeps_answers
@@ -50,6 +51,8 @@ class Reference:
             and len(self.continuations.get(self._chunk_key(script, known), ())) > 1
         ):
             points.add(known)
+        if self.keeps_prompt_ends:
+            points.add(self._floor(script.prompt_length))
         self._learn(script, answer_end)
         if self.keeps_answers:
             points.add(answer_end)

@@ -96,14 +96,18 @@ def _run_calm(world, rng):
     sparse = s.has("window") or s.has("chunked") or s.has("mamba")
     exact = not (sparse and s.drafts)
     reference = Reference(s, keeps_answers=exact, sees_forks=not s.tiers)
+    # A prompt that fills its last chunk may reach a tier with the window or state at its very end.
+    lucky = Reference(s, exact, sees_forks=not s.tiers, keeps_prompt_ends=bool(s.tiers))
     for _ in range(s.requests):
         script = _next_script(rng, scripts)
         if s.tiers:  # The tier alone must give the same hits.
             assert world.reset(connector=True, new_weights=False)
         hit, expected = world.serve(script), reference.hit(script)
         if compat.RELEASE == "0.35" or not s.has("mamba"):
-            assert hit == expected if exact else hit >= expected, f"hit {hit}, not {expected}"
+            assert hit >= expected, f"hit {hit}, not {expected}"
+            assert hit <= lucky.hit(script) or not exact, f"hit {hit}, not {expected}"
         reference.record(script)
+        lucky.record(script)
         world.reached["hit equal to the reference's"] += hit == expected > 0
     assert not unresumable_runs(world.halves[0].shared.cache)
 

@@ -9,7 +9,7 @@ from .run import run_seed
 # Every seed that has ever failed, whether the fault was the connector's or the simulator's.
 REGRESSIONS = [
     14, 30, 81, 139, 195, 220, 247, 340, 378, 410, 656, 889, 937, 1177, 1330, 1716, 1740, 1747,
-    1857, 1972, 2253, 2576, 2628, 2680,
+    1857, 1972, 2253, 2576, 2628, 2680, 3863, 5236, 6249, 6471,
 ]  # fmt: skip
 CI_SEEDS = range(1000)
 

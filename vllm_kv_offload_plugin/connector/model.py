@@ -38,6 +38,7 @@ class Model:
     prompt_only: bool
     states_lag: bool
     """With drafts, an earlier pipeline stage saves a Mamba state only in its next step."""
+    has_priorities: bool
     idle_reason: str | None
     """Why nothing can ever be stored, if so."""
 
@@ -83,6 +84,7 @@ def describe_model(vllm_config: Any, kv_cache_config: Any, settings: Settings) -
         _has_mamba(groups)
         and vllm_config.num_speculative_tokens > 0
         and vllm_config.parallel_config.pipeline_parallel_size > 1,
+        vllm_config.scheduler_config.policy == "priority",
         _idle_reason(vllm_config, groups, chunk_tokens),
     )
 

@@ -23,6 +23,7 @@ from .requests import Tracked
 from .state import Shared
 from .stores import Stores
 from .tiers.scheduler import TierScheduler
+from .withdrawn import WithdrawnSteps
 
 
 class SchedulerHalf:
@@ -66,6 +67,7 @@ class SchedulerHalf:
         self._loads = Loads(self.shared)
         self._stores = Stores(self.shared)
         self._tiers = TierScheduler(tiers, self.shared, self._frame_bytes)
+        self._withdrawn = WithdrawnSteps(model, device.block_pool) if model.has_priorities else None
         self.shared.tally.set(metrics.CAPACITY_BYTES, plan.frame_count * self._frame_bytes)
         self._log_start(handshakes)
 
@@ -172,6 +174,10 @@ class SchedulerHalf:
             tracked = self._requests.get(request_id)
             if tracked and tracked.request.status == RequestStatus.PREEMPTED:
                 self._release(tracked)
+                if self._withdrawn:
+                    self._withdrawn.preempted(tracked.request)
+        if self._withdrawn:
+            self._withdrawn.note_step(output)
         self._retentions.expire()
         self.shared.cache.index.policy.step(self.shared.cache.now)
         self._tiers.before_stores()
@@ -213,6 +219,8 @@ class SchedulerHalf:
         self._let_go(tracked)
         self._loads.stop_waiting(tracked)
         self._tiers.finished(tracked)
+        if self._withdrawn:
+            self._withdrawn.finished(request)
         for manager in self.shared.managers:
             manager.request_finished(tracked.context)
 
