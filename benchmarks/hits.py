@@ -1,53 +1,46 @@
 """Hits from the same RAM on real engines, beside vLLM's own connector."""
 
 import argparse
-import os
 import random
 import tempfile
 from pathlib import Path
 from typing import Any
 
-import transformers
-from torch_cpu_platform.tiny_models import SHAPE, write_models
+from torch_cpu_platform.tiny_models import write_models
 
 from tests.engine.harness import engine, prompt, transfer_config
 from vllm_kv_offload_plugin import cli
 from vllm_kv_offload_plugin.cli.trace import read_trace
 
+from .engines import (
+    BLOCK_TOKENS,
+    ONE_LAYER_BLOCK_BYTES,
+    both,
+    built_in,
+    one_layer_model,
+    use_cpu_platform,
+)
 from .report import print_ratios
 
-_BLOCK_TOKENS = 32
-_HEAD_SIZE = 32
-_BLOCK_BYTES = 2 * _BLOCK_TOKENS * _HEAD_SIZE * 4  # Keys and values of one head, in float32.
 _AT_ONCE = 8
-
-
-def _built_in(**settings: Any) -> dict[str, Any]:
-    spec = {"spec_module_path": "torch_cpu_platform.builtin_specs", "spec_name": "HostCPUSpec"}
-    return transfer_config(**spec, **settings) | {"kv_connector": "OffloadingConnector"}
 
 
 def replay_trace(folder: Path, options: argparse.Namespace) -> None:
     """Each of the trace's blocks becomes a small one, and all requests are queued at once."""
     trace = read_trace(options.trace, options.block_tokens)
-    one_head = {"num_attention_heads": 1, "num_key_value_heads": 1, "hidden_size": _HEAD_SIZE}
-    shape = SHAPE | one_head | {"num_hidden_layers": 1, "intermediate_size": _HEAD_SIZE}
-    model = transformers.AutoModelForCausalLM.from_config(transformers.LlamaConfig(**shape))
-    model.save_pretrained(folder / "model")
-    blocks = [prompt(_BLOCK_TOKENS, number) for number in range(trace.unique_blocks)]
+    model = one_layer_model(folder)
+    blocks = [prompt(BLOCK_TOKENS, number) for number in range(trace.unique_blocks)]
     prompts = [[t for number in r.blocks for t in blocks[number]] + [3] for r in trace.requests]
-    size, recorded = options.blocks * _BLOCK_BYTES, folder / "recorded.jsonl"
+    size, recorded = options.blocks * ONE_LAYER_BLOCK_BYTES, folder / "recorded.jsonl"
     contenders = {"ours": transfer_config(cpu_bytes_to_use=size, record_trace=str(recorded))}
     if not options.ours_only:
-        best = _built_in(cpu_bytes_to_use=size, store_threshold=2)
+        best = built_in(cpu_bytes_to_use=size, store_threshold=2)
         contenders = {"vLLM, store_threshold 2": best} | contenders
     longest, samples = max(map(len, prompts)) + 1, {}
     for name, config in contenders.items():
-        with engine(
-            folder / "model", config, enable_prefix_caching=False, max_model_len=longest
-        ) as e:
+        with engine(model, config, enable_prefix_caching=False, max_model_len=longest) as e:
             cached = sum(answer.cached for answer in e.ask_all(prompts, 1))
-        samples[name] = [100 * cached / _BLOCK_TOKENS / trace.prompt_blocks]
+        samples[name] = [100 * cached / BLOCK_TOKENS / trace.prompt_blocks]
     print_ratios(f"Hit ratio with {options.blocks} blocks", "%", samples)
     print("\nThe planner, on the trace that our engine recorded:")
     cli.main(["plan", str(recorded), "--blocks", str(options.blocks)])
@@ -73,19 +66,14 @@ def _chat(model: Path, config: dict[str, Any], rounds: int) -> float:
 def chat_on_hybrids(folder: Path, options: argparse.Namespace) -> None:
     write_models(folder)
     size = options.mib << 20
-    contenders = {
-        "vLLM": _built_in(cpu_bytes_to_use=size),
-        "ours": transfer_config(cpu_bytes_to_use=size),
-    }
+    contenders = both(cpu_bytes_to_use=size)
     for model in ("swa", "mamba"):
         samples = {n: [_chat(folder / model, c, options.rounds)] for n, c in contenders.items()}
         print_ratios(f"{model}: prompt tokens that hit, with {options.mib} MiB", "%", samples)
 
 
 def main() -> None:
-    os.environ.update(TORCH_CPU_PLATFORM="1", VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
-    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
-    os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+    use_cpu_platform()
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(required=True)
     trace = commands.add_parser("trace", help="replay a trace on a one-layer model")

@@ -125,9 +125,10 @@ class Engine:
 
 @contextmanager
 def engine(model, config=None, **args):
+    """With `config=False` it has no connector."""
     from vllm import LLM
 
-    config = config or transfer_config()
+    config = transfer_config() if config is None else config or None
     llm = LLM(str(model), kv_transfer_config=config, disable_log_stats=False, **_ENGINE_ARGS | args)
     try:
         yield Engine(llm)

@@ -34,7 +34,7 @@ class Tracked:
     had_its_turn: bool = False
     """Whether its last lookup was answered, while blocks were in quarantine."""
     starved: tuple[int, float] | None = None
-    """Its length and the time when an otherwise idle device first had no room for it."""
+    """Its progress and the time when an otherwise idle device first had no room for it."""
 
     admitted: bool = False
     """Whether it has device blocks."""

@@ -12,7 +12,7 @@ from ..logs import logger
 from ..sizes import format_size
 from ..spec import OffloadingSpec, find_policy
 from ..storage.tier import Tier
-from . import compat, hints, metrics
+from . import hints, metrics
 from .jobs import Ledger
 from .loads import Loads
 from .messages import NO_ORDERS, Handshake, Orders, Reports
@@ -20,6 +20,7 @@ from .model import Model
 from .pins import Pins
 from .recorder import TraceRecorder
 from .requests import Tracked
+from .starvation import Starvation
 from .state import Shared
 from .stores import Stores
 from .tiers.scheduler import TierScheduler
@@ -66,6 +67,7 @@ class SchedulerHalf:
         self._requests: dict[str, Tracked] = {}
         self._loads = Loads(self.shared)
         self._stores = Stores(self.shared)
+        self._starvation = Starvation(self.shared)
         self._tiers = TierScheduler(tiers, self.shared, self._frame_bytes)
         self._withdrawn = WithdrawnSteps(model, device.block_pool) if model.has_priorities else None
         self.shared.tally.set(metrics.CAPACITY_BYTES, plan.frame_count * self._frame_bytes)
@@ -103,37 +105,12 @@ class SchedulerHalf:
             tracked.max_load_tokens = 0
         # A failed load, or a reset of running requests, takes its blocks without another notice.
         self._release(tracked)
-        if self.shared.pins.quarantined_blocks and self._steps_aside(tracked):
+        if self.shared.pins.quarantined_blocks and self._starvation.steps_aside(tracked):
             return None
         tokens = self._loads.lookup(tracked, device_tokens, self._tiers.may_yet_help(tracked))
         if tokens is not None:
             self._stores.choose_resume_points(tracked, device_tokens + tokens)
         return tokens
-
-    def _steps_aside(self, tracked: Tracked) -> bool:
-        """vLLM waits for room for the first in its queue, which quarantine may withhold for ever.
-
-        So a request that found none lets the others pass on every second step, and fails once
-        they are gone.
-        """
-        if self._is_starved(tracked):
-            compat.fail_waiting_request(
-                tracked.request,
-                "KV offloading: stuck copies hold device blocks that this request needs. "
-                "Check the device, and restart the engine.",
-            )
-            return True
-        tracked.had_its_turn = not tracked.had_its_turn
-        return not tracked.had_its_turn
-
-    def _is_starved(self, tracked: Tracked) -> bool:
-        """Whether the request has long got nowhere on a device that is idle but for quarantine."""
-        if not self.shared.pins.only_quarantine_is_in_use():
-            return False
-        now, settings = self.shared.cache.now, self.shared.settings
-        if tracked.starved is None or tracked.starved[0] != tracked.request.num_tokens:
-            tracked.starved = (tracked.request.num_tokens, now)
-        return now - tracked.starved[1] > settings.lookup_timeout_s + settings.transfer_timeout_s
 
     def allocated(self, request: Any, tables: Sequence[Sequence[Any]], load_tokens: int) -> None:
         """Called when a request gets its blocks, and again when its load has ended."""
@@ -178,6 +155,8 @@ class SchedulerHalf:
                     self._withdrawn.preempted(tracked.request)
         if self._withdrawn:
             self._withdrawn.note_step(output)
+        if not scheduled and self.shared.pins.quarantined_blocks:
+            self._starvation.nothing_ran(self._requests.values())
         self._retentions.expire()
         self.shared.cache.index.policy.step(self.shared.cache.now)
         self._tiers.before_stores()

@@ -135,14 +135,12 @@ class Backups:
         context = ReqContext("backup")
         answers = [manager.lookup(entry.keys, context) for manager in board.managers]
         end = longest_ready(layout, answers, 0, entry.end * size) // size
-        if longest_expected(layout, answers, 0, entry.end * size) > end * size:
-            return False
-        points = {
-            point
-            for point in (*entry.points, end)
-            if entry.start < point <= end
-            and longest_ready(layout, answers, 0, point * size) == point * size
-        }
+        wanted = [point for point in (*entry.points, end) if entry.start < point <= end]
+        ready = {point: longest_ready(layout, answers, 0, point * size) for point in wanted}
+        for point, tokens in (ready | {entry.end: end * size}).items():
+            if longest_expected(layout, answers, 0, point * size) > tokens:
+                return False
+        points = [point for point, tokens in ready.items() if tokens == point * size]
         if not points:
             return True  # RAM never took it, or has dropped it already.
         self._shared.cache.lease(entry.keys, end, context)
