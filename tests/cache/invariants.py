@@ -4,10 +4,7 @@ from vllm_kv_offload_plugin.cache.tree import HIT, LOOSE, PENDING
 
 
 def runs_of(cache):
-    found = list(cache.index.root.children.values())
-    for run in found:
-        found += run.children.values()
-    return found
+    return cache.index.root.descendants()
 
 
 def check_cache(cache):

@@ -1,4 +1,6 @@
+import gc
 import random
+import sys
 from collections import OrderedDict
 
 import pytest
@@ -10,7 +12,13 @@ from vllm_kv_offload_plugin.cache.groups import Kind
 from vllm_kv_offload_plugin.cache.policies import POLICIES
 
 from .driver import Driver, keys_of
-from .invariants import check_cache, check_idle_cache, runs_of, stored_frames, unresumable_runs
+from .invariants import (
+    check_cache,
+    check_idle_cache,
+    runs_of,
+    stored_frames,
+    unresumable_runs,
+)
 
 HYBRIDS = [(Kind.FULL, Kind.MAMBA), (Kind.SLIDING_WINDOW, Kind.FULL)]
 every_policy = pytest.mark.parametrize("policy", POLICIES)
@@ -173,3 +181,24 @@ def test_hit_counts_on_a_fixed_trace(policy, hits):
         chat += [(number, n) for n in range(rng.randint(1, 8))]
         total += driver.ask(chat)
     assert total == hits
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_history_is_hidden_from_the_garbage_collector_and_freed_without_it(policy):
+    def fill():
+        driver = Driver(50, policy=policy, history_chunks=10_000)
+        for number in range(2000):
+            driver.ask([number // 2, number, "end"])
+        return driver
+
+    fill()
+    gc.collect()
+    objects, blocks = len(gc.get_objects()), sys.getallocatedblocks()
+    driver = fill()
+    gc.collect()
+    assert len(runs_of(driver.cache)) > 2000
+    if sys.version_info < (3, 14):  # It tracks every dict.
+        assert len(gc.get_objects()) - objects < 300
+    driver.cache.reset()
+    gc.collect()  # It cannot reach the runs, but it empties the free lists.
+    assert sys.getallocatedblocks() - blocks < 1000

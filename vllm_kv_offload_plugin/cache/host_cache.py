@@ -8,7 +8,7 @@ from .accounts import Account, Accounts
 from .context import ReqContext
 from .frames import FramePool, Frames
 from .groups import Kind, KVLayout
-from .index import Index
+from .index import Index, OnRemoval
 from .keys import Keys
 from .policies.base import Policy
 from .tree import HIT, LOOSE, Run, Shape, Shelf
@@ -33,13 +33,14 @@ class Lease:
     holders: int = 1
     sighting: Sighting | None = None
     declinable: bool = True
+    stored_end: int = 0
     resume_points: set[int] = field(default_factory=set)
     """Chunk boundaries whose windows and states outlast the lease."""
     passing_windows: dict[int, range] = field(default_factory=dict)
     """For each group, its newest window or state that is not meant to last."""
 
-    def shelves(self, group: int, blocks: range) -> Iterator[tuple[Shelf, int, int, int]]:
-        """The resident parts of `blocks`, last first: (shelf, its first block, start, stop)."""
+    def shelves(self, group: int, blocks: range) -> Iterator[tuple[Run, Shelf, int, int]]:
+        """The resident parts of `blocks`, last first: (run, its shelf, start, stop on that)."""
         run: Run | None = self.tip
         while run is not None:
             if run.resident:
@@ -48,7 +49,7 @@ class Lease:
                 start = max(blocks.start - base, 0)
                 stop = min(blocks.stop - base, len(shelf.states))
                 if start < stop:
-                    yield shelf, base, start, stop
+                    yield run, shelf, start, stop
                 if base <= blocks.start:
                     return
             run = run.parent
@@ -75,6 +76,7 @@ class HostCache:
         store_threshold: int = 0,
         history_chunks: int = 0,
         quotas: Mapping[str, int] | None = None,
+        on_removal: OnRemoval | None = None,
     ) -> None:
         self.layout = layout
         self.shapes = tuple(
@@ -99,6 +101,7 @@ class HostCache:
         self._create_policy = create_policy
         self._store_threshold = store_threshold
         self._history_chunks = history_chunks
+        self._on_removal = on_removal
         self.index = self._new_index()
 
     @property
@@ -123,10 +126,19 @@ class HostCache:
         size = self.layout.chunk_tokens
         policy = self._create_policy(self.capacity_tokens // size, size)
         accounts = Accounts(self._quotas, self.pool.total)
-        return Index(self.layout, self.shapes, self.pool, policy, accounts, self._history_chunks)
+        return Index(
+            self.layout,
+            self.shapes,
+            self.pool,
+            policy,
+            accounts,
+            self._history_chunks,
+            self._on_removal,
+        )
 
     def reset(self) -> None:
         """Forget everything. Copies in flight keep their frames, and publish nothing."""
+        self.index.announce_removal_of_all()
         now, self.index = self.now, self._new_index()
         self.now = now
         self.pool.free_all_but(slots.frames for slots in self.filling)
@@ -236,13 +248,13 @@ class HostCache:
             for point in lease.resume_points | {end}:
                 self._keep(lease, point)
             self.index.supersede(lease.tip, min(lease.resume_points | {end}))
-        self.index.leave(lease.tip)
+        self.index.leave(lease.tip, lease.stored_end)
 
     def _keep(self, lease: Lease, point: int) -> None:
         for group in self.layout.groups:
             if group.kind is not Kind.FULL:
                 blocks = group.needed_blocks(point * self.layout.chunk_tokens)
-                for shelf, _, start, stop in lease.shelves(group.index, blocks):
+                for _, shelf, start, stop in lease.shelves(group.index, blocks):
                     for span in shelf.spans(LOOSE, start, stop):
                         shelf.mark(HIT, *span)
 

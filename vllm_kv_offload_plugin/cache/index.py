@@ -1,6 +1,6 @@
 """Keeps the prefix tree within its bounds: residency, eviction and history."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from .accounts import Account, Accounts
 from .frames import FramePool
@@ -9,9 +9,14 @@ from .keys import Keys
 from .lookup import longest_expected
 from .policies.base import Policy
 from .ranking import Ranking
-from .tree import HIT, LOOSE, Run, Shape, Shelf
+from .tree import HIT, LOOSE, MISS, Run, Shape, Shelf
 
 _LOOSE_AS_HIT = bytes.maketrans(bytes([LOOSE]), bytes([HIT]))
+# Bounds the history of short requests, whose tables would otherwise pause the engine as they grow.
+_MOST_FORGETTABLE_RUNS = 64_000
+
+OnRemoval = Callable[[int, Keys], None]
+"""Gets a group, and the keys of chunks whose last block it has lost."""
 
 
 class Index:
@@ -25,6 +30,7 @@ class Index:
         policy: Policy,
         accounts: Accounts,
         history_chunks: int,
+        on_removal: OnRemoval | None,
     ) -> None:
         self.root = Run(None, 0, bytearray(), 0)
         self.policy = policy
@@ -38,12 +44,43 @@ class Index:
         self._shapes = shapes
         self._pool = pool
         self._history_chunks = max(history_chunks, policy.history_chunks)
+        self._most_forgettable = max(history_chunks, _MOST_FORGETTABLE_RUNS)
+        self._on_removal = on_removal
         self._forgettable = Ranking()
         self._superseded: dict[Run, int] = {}
         """Runs with windows or states that nothing from a later chunk on needs, and that chunk."""
         self._uses = 0
         self._sparse_groups = [g.index for g in layout.groups if g.is_sparse]
         self._chunk_frames = sum(shape.chunk_blocks * shape.block_frames for shape in shapes)
+
+    def __del__(self) -> None:
+        runs = [self.root, *self.root.descendants()]
+        for run in runs:
+            run.children.clear()
+            run.note = None
+        while runs:  # Leaves first, or freeing a deep branch would recurse along it.
+            runs.pop().parent = None
+
+    def remove(self, run: Run, group: int, state: int, start: int, stop: int) -> None:
+        """Turn the blocks of a shelf that are in `state` into misses, and free their frames."""
+        shelf = run.shelves[group]
+        for first, end in shelf.spans(state, start, stop):
+            self._pool.free(shelf.frames_of(first, end))
+            shelf.mark(MISS, first, end)
+            self._announce_removal(run, group, first, end)
+
+    def announce_removal_of_all(self) -> None:
+        for run in self.root.descendants() if self._on_removal else ():
+            for group, shelf in enumerate(run.shelves):
+                for state in (HIT, LOOSE):
+                    for first, end in shelf.spans(state, 0, len(shelf.states)):
+                        self._announce_removal(run, group, first, end)
+
+    def _announce_removal(self, run: Run, group: int, first: int, end: int) -> None:
+        if self._on_removal:
+            size = self._shapes[group].chunk_blocks
+            chunks = run.start + first // size, run.start + end // size
+            self._on_removal(group, run.keys_between(*chunks))
 
     def answers(self, run: Run, group: int) -> bytes:
         """An `Answer` for each of the group's resident blocks from the root to `run`."""
@@ -84,19 +121,20 @@ class Index:
         self.used_chunks += stop - run.end
         run.length = stop - run.start
 
-    def leave(self, tip: Run) -> None:
+    def leave(self, tip: Run, stored_end: int) -> None:
         """End one use of a path, and drop what no request could resume from."""
         self._uses += 1
         path = tip.path()
         for run in path:
             run.users -= 1
             run.last_used = self._uses
+            if run.stored_end < stored_end:
+                run.stored_end = stored_end
             self.used_chunks -= 0 if run.users else run.length
             if not run.users and run.resident:
                 for group in self._sparse_groups:
-                    shelf = run.shelves[group]
-                    if LOOSE in shelf.states:
-                        self._pool.free(shelf.remove(LOOSE, 0, len(shelf.states)))
+                    if LOOSE in (states := run.shelves[group].states):
+                        self.remove(run, group, LOOSE, 0, len(states))
         self._rank(tip)
         if resident := next((run for run in reversed(path) if run.resident), None):
             self._trim(resident)
@@ -114,14 +152,14 @@ class Index:
             if run.start < point and any(self._outdated(run, point)):
                 self._superseded[run] = point
 
-    def _outdated(self, run: Run, point: int) -> Iterator[tuple[Shelf, int]]:
-        """Shelves that hold blocks before those which `point` needs, and where those begin."""
+    def _outdated(self, run: Run, point: int) -> Iterator[tuple[int, int]]:
+        """Groups that hold blocks before those which `point` needs, and where those begin."""
         for group in self._sparse_groups if run.resident else ():
             shelf = run.shelves[group]
             needed = self._layout.groups[group].needed_blocks(point * self._layout.chunk_tokens)
             stop = min(needed.start - run.start * shelf.shape.chunk_blocks, len(shelf.states))
             if stop > 0 and shelf.states.find(HIT, 0, stop) >= 0:
-                yield shelf, stop
+                yield group, stop
 
     def _drop_superseded(self, accounts: Sequence[int]) -> bool:
         run = next((run for run in self._superseded if run.account in accounts), None)
@@ -129,8 +167,8 @@ class Index:
             return False
         point = self._superseded.pop(run)
         if not run.users:
-            for shelf, stop in self._outdated(run, point):
-                self._pool.free(shelf.remove(HIT, 0, stop))
+            for group, stop in self._outdated(run, point):
+                self.remove(run, group, HIT, 0, stop)
             self._trim(run)
         return True
 
@@ -141,7 +179,7 @@ class Index:
             gained = min(stop - run.start, run.length) - run.resident
             if gained > 0:
                 if not run.resident:
-                    run.shelves = [Shelf(shape, account) for shape in self._shapes]
+                    run.shelves = tuple([Shelf(shape, account) for shape in self._shapes])
                     run.account = account.number
                     run.parent.resident_children += 1
                 for shelf in run.shelves:
@@ -186,13 +224,13 @@ class Index:
 
     def _shrink(self, run: Run, resident: int) -> None:
         assert run.parent is not None
-        for shelf in run.shelves:
-            tail = shelf.cut(resident)
-            self._pool.free(tail.remove(HIT, 0, len(tail.states)))
+        for group, shelf in enumerate(run.shelves):
+            self.remove(run, group, HIT, resident * shelf.shape.chunk_blocks, len(shelf.states))
+            shelf.cut(resident)
         was_whole = run.resident == run.length
         self._resize(run, resident - run.resident)
         if not resident:
-            run.shelves = []
+            run.shelves = ()
             self._superseded.pop(run, None)
             run.parent.resident_children -= 1
             self._rank(run.parent)
@@ -218,9 +256,11 @@ class Index:
             self._forgettable.add(run, run.last_used)
 
     def _forget(self) -> None:
-        while (excess := self.known_chunks - self.resident_chunks - self._history_chunks) > 0:
-            run = self._forgettable.lowest()
-            if run is None:
+        while run := self._forgettable.lowest():
+            excess = self.known_chunks - self.resident_chunks - self._history_chunks
+            if len(self._forgettable) > self._most_forgettable:
+                excess = run.length
+            if excess <= 0:
                 return
             assert run.parent is not None
             length = max(run.length - excess, run.resident)
@@ -228,6 +268,7 @@ class Index:
             if not length:
                 del run.parent.children[run.first_key]
                 self.policy.forgotten(run, self.now)
+                run.note = None
                 self._rank(run.parent)
             del run.keys[length * len(run.keys) // run.length :]
             run.length = length

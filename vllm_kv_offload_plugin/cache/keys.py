@@ -19,7 +19,7 @@ class Keys:
         self.extend(keys)
 
     @classmethod
-    def from_packed(cls, packed: bytes, width: int) -> "Keys":
+    def from_packed(cls, packed: bytes | bytearray, width: int) -> "Keys":
         keys = cls()
         keys.packed += packed
         keys.width, keys.count = width, len(packed) // width

@@ -41,7 +41,7 @@ class OffloadingManager:
         if not self._cache.is_current(lease):
             return None
         frames = no_frames()
-        for shelf, _, start, stop in reversed([*lease.shelves(self.group.index, blocks)]):
+        for _, shelf, start, stop in reversed([*lease.shelves(self.group.index, blocks)]):
             states = shelf.states[start:stop]
             if MISS in states or PENDING in states:
                 return None
@@ -56,9 +56,9 @@ class OffloadingManager:
         """Blocks that failed to load are dropped, so that no request tries them again."""
         cache = self._cache
         if not success and cache.is_current(slots.lease):
-            for shelf, _, start, stop in slots.lease.shelves(slots.group, slots.blocks):
+            for run, _, start, stop in slots.lease.shelves(slots.group, slots.blocks):
                 for state in (HIT, LOOSE):
-                    cache.pool.free(shelf.remove(state, start, stop))
+                    cache.index.remove(run, slots.group, state, start, stop)
         cache.pool.release(slots.frames)
         cache.release(slots.lease)
 
@@ -98,13 +98,15 @@ class OffloadingManager:
             cache.pool.free(slots.frames)
             return
         size, first = self._shape.block_frames, slots.blocks.start
-        for shelf, base, start, stop in lease.shelves(slots.group, slots.blocks[:written]):
-            offset = base - first
+        for run, shelf, start, stop in lease.shelves(slots.group, slots.blocks[:written]):
+            offset = run.start * self._shape.chunk_blocks - first
             frames = slots.frames[(start + offset) * size : (stop + offset) * size]
             shelf.frames[start * size : stop * size] = frames
             shelf.mark(self._stored_state, start, stop)
+        if written:
+            lease.stored_end = max(lease.stored_end, (first + written) // self._shape.chunk_blocks)
         if written < len(slots.blocks):
-            for shelf, _, start, stop in lease.shelves(slots.group, slots.blocks[written:]):
+            for _, shelf, start, stop in lease.shelves(slots.group, slots.blocks[written:]):
                 shelf.mark(MISS, start, stop)
             cache.pool.free(slots.frames[written * size :])
             if lease.sighting and self.group.kind is Kind.FULL:
@@ -131,7 +133,8 @@ class OffloadingManager:
     def _missing(self, lease: Lease, blocks: range) -> list[range]:
         """The stretches of `blocks` that RAM lacks, in order."""
         missing: list[range] = []
-        for shelf, base, start, stop in reversed([*lease.shelves(self.group.index, blocks)]):
+        for run, shelf, start, stop in reversed([*lease.shelves(self.group.index, blocks)]):
+            base = run.start * self._shape.chunk_blocks
             for first, end in shelf.spans(MISS, start, stop):
                 if missing and missing[-1].stop == base + first:
                     missing[-1] = range(missing[-1].start, base + end)
@@ -146,7 +149,7 @@ class OffloadingManager:
             blocks = blocks[: cache.pool.free_count // size]
             if not blocks:
                 return None
-        for shelf, _, start, stop in lease.shelves(self.group.index, blocks):
+        for _, shelf, start, stop in lease.shelves(self.group.index, blocks):
             shelf.mark(PENDING, start, stop)
         slots = Slots(self.group.index, blocks, cache.pool.take(len(blocks) * size), lease)
         cache.filling.add(slots)
@@ -181,5 +184,5 @@ class OffloadingManager:
         # The previous window stays, in case this one is never written.
         floor = max(lease.resume_points, default=0) * self._shape.chunk_blocks
         outdated = range(max(floor, lease.tip.start * self._shape.chunk_blocks), previous.start)
-        for shelf, _, start, stop in lease.shelves(group.index, outdated):
-            self._cache.pool.free(shelf.remove(LOOSE, start, stop))
+        for run, _, start, stop in lease.shelves(group.index, outdated):
+            self._cache.index.remove(run, group.index, LOOSE, start, stop)

@@ -1,34 +1,45 @@
 """Runs in order of a rank, lowest first."""
 
-from bisect import bisect_left, insort
-from itertools import count
+from array import array
+from bisect import bisect_left
 
 from .tree import Run
 
+# A place is the rank, with room below it to order equal ranks.
+_TIE_BITS = 20
+
 
 class Ranking:
-    """A sorted list. Unlike a heap it removes any entry at once, so none goes stale."""
+    """A sorted array. Unlike a heap it removes any entry at once, so none goes stale.
+
+    It holds nothing that the garbage collector has to visit.
+    """
 
     def __init__(self) -> None:
-        self._sorted: list[tuple[float, int, Run]] = []
-        self._keys: dict[Run, tuple[float, int]] = {}
-        self._serial = count()
+        self._sorted = array("q")
+        self._runs: dict[int, Run] = {}
+        self._places: dict[Run, int] = {}
 
     def __len__(self) -> int:
         return len(self._sorted)
 
-    def add(self, run: Run, rank: float) -> None:
+    def add(self, run: Run, rank: int) -> None:
         """Among equal ranks, the run added first is the lowest."""
         self.discard(run)
-        key = self._keys[run] = (rank, next(self._serial))
-        insort(self._sorted, (*key, run))
+        place = rank << _TIE_BITS
+        if higher := bisect_left(self._sorted, (rank + 1) << _TIE_BITS):
+            place = max(place, self._sorted[higher - 1] + 1)
+        while place in self._runs:
+            place, higher = place + 1, higher + 1
+        self._sorted.insert(higher, place)
+        self._runs[place], self._places[run] = run, place
 
     def discard(self, run: Run) -> None:
-        if (key := self._keys.pop(run, None)) is not None:
-            del self._sorted[bisect_left(self._sorted, key)]
+        if (place := self._places.pop(run, None)) is not None:
+            del self._sorted[bisect_left(self._sorted, place)], self._runs[place]
 
     def lowest(self) -> Run | None:
-        return self._sorted[0][2] if self._sorted else None
+        return self._runs[self._sorted[0]] if self._sorted else None
 
-    def lowest_rank(self) -> float:
-        return self._sorted[0][0]
+    def lowest_rank(self) -> int:
+        return self._sorted[0] >> _TIE_BITS

@@ -5,12 +5,17 @@ of them. Work on a run is a few slices, whatever its length.
 
 The tree knows more chunks than RAM holds. The resident ones form a subtree from the root; the
 rest are history, which the reuse filter and the policies read.
+
+A large tree has a million objects, and a garbage collection that visited them would stop the engine
+for a second. So they are hidden from it, and whoever drops a run must break its cycles.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
+
+from msgspec import Struct, field
 
 from .accounts import Account
 from .frames import Frames, no_frames
@@ -30,16 +35,13 @@ class Shape(NamedTuple):
     block_frames: int
 
 
-class Shelf:
+class Shelf(Struct, gc=False, eq=False):
     """One group's blocks in the resident chunks of one run."""
 
-    __slots__ = ("account", "frames", "shape", "states")
-
-    def __init__(self, shape: Shape, account: Account) -> None:
-        self.account = account
-        self.shape = shape
-        self.states = bytearray()
-        self.frames = no_frames()
+    shape: Shape
+    account: Account
+    states: bytearray = field(default_factory=bytearray)
+    frames: Frames = field(default_factory=no_frames)
 
     def grow(self, chunks: int) -> None:
         blocks = chunks * self.shape.chunk_blocks
@@ -50,8 +52,7 @@ class Shelf:
         """Remove the chunks from `chunk` on, and return them."""
         block = chunk * self.shape.chunk_blocks
         frame = block * self.shape.block_frames
-        tail = Shelf(self.shape, self.account)
-        tail.states, tail.frames = self.states[block:], self.frames[frame:]
+        tail = Shelf(self.shape, self.account, self.states[block:], self.frames[frame:])
         del self.states[block:], self.frames[frame:]
         return tail
 
@@ -75,60 +76,38 @@ class Shelf:
     def held_frames(self) -> int:
         return (len(self.states) - self.states.count(MISS)) * self.shape.block_frames
 
-    def remove(self, state: int, start: int, stop: int) -> Frames:
-        """Turn the blocks in `state` into misses, and return their frames."""
-        frames = no_frames()
-        for first, end in self.spans(state, start, stop):
-            frames += self.frames_of(first, end)
-            self.mark(MISS, first, end)
-        return frames
 
-
-class Run:
+class Run(Struct, gc=False, eq=False):
     """Consecutive chunks that the same requests have used."""
 
-    __slots__ = (
-        "account",
-        "children",
-        "keys",
-        "last_used",
-        "length",
-        "note",
-        "parent",
-        "priority",
-        "resident",
-        "resident_children",
-        "shelves",
-        "sightings",
-        "start",
-        "users",
-        "worth",
-    )
+    parent: Run | None
+    start: int
+    keys: bytearray
+    length: int
+    children: dict[bytes, Run] = field(default_factory=dict)
+    resident: int = 0
+    """How many of its first chunks have shelves. All of them, if a child has any."""
+    resident_children: int = 0
+    shelves: tuple[Shelf, ...] = ()
+    stored_end: int = 0
+    """How far a request that contained it has ever been stored, in chunks from the root."""
+    users: int = 0
+    """Leases whose path includes this run. While there are any, it is not evicted."""
+    sightings: int = 0
+    """Requests that contained it."""
+    last_used: int = 0
+    """Grows with each use of any run."""
+    priority: int = 0
+    """That of the last request that contained it."""
+    account: int = 0
+    """The number of the account that pays for it while it is resident."""
+    worth: float = 1.0
+    """On a hybrid, the chunks that it makes resumable for each frame that it takes."""
+    note: Any = None
+    """The policy's own. Both halves of a split run get the same one."""
 
-    def __init__(self, parent: Run | None, start: int, keys: bytearray, length: int) -> None:
-        self.parent = parent
-        self.children: dict[bytes, Run] = {}
-        self.start = start
-        self.keys = keys
-        self.length = length
-        self.resident = 0
-        """How many of its first chunks have shelves. All of them, if a child has any."""
-        self.resident_children = 0
-        self.shelves: list[Shelf] = []
-        self.users = 0
-        """Leases whose path includes this run. While there are any, it is not evicted."""
-        self.sightings = 0
-        """Requests that contained it."""
-        self.last_used = 0
-        """Grows with each use of any run."""
-        self.priority = 0
-        """That of the last request that contained it."""
-        self.account = 0
-        """The number of the account that pays for it while it is resident."""
-        self.worth = 1.0
-        """On a hybrid, the chunks that it makes resumable for each frame that it takes."""
-        self.note: Any = None
-        """The policy's own. Both halves of a split run get the same one."""
+    def __repr__(self) -> str:
+        return f"Run({self.start}..{self.end}, {self.resident} resident)"
 
     @property
     def end(self) -> int:
@@ -137,6 +116,20 @@ class Run:
     @property
     def first_key(self) -> bytes:
         return bytes(self.keys[: len(self.keys) // self.length])
+
+    def keys_between(self, start: int, stop: int) -> Keys:
+        """In chunks from the root."""
+        width = len(self.keys) // self.length
+        return Keys.from_packed(
+            self.keys[(start - self.start) * width : (stop - self.start) * width], width
+        )
+
+    def descendants(self) -> list[Run]:
+        """Each comes before its children."""
+        found = list(self.children.values())
+        for run in found:
+            found += run.children.values()
+        return found
 
     def path(self) -> list[Run]:
         """The runs from the root to this one, without the root."""
@@ -187,11 +180,11 @@ class Run:
         cut = length * len(self.keys) // self.length
         upper = Run(self.parent, self.start, self.keys[:cut], length)
         upper.users, upper.sightings = self.users, self.sightings
-        upper.last_used, upper.note = self.last_used, self.note
+        upper.last_used, upper.note, upper.stored_end = self.last_used, self.note, self.stored_end
         upper.priority, upper.account, upper.worth = self.priority, self.account, self.worth
         upper.resident, upper.shelves = min(self.resident, length), self.shelves
         self.resident -= upper.resident
-        self.shelves = [shelf.cut(length) for shelf in upper.shelves] if self.resident else []
+        self.shelves = tuple(shelf.cut(length) for shelf in upper.shelves) if self.resident else ()
         upper.resident_children = int(self.resident > 0)
         del self.keys[:cut]
         self.start, self.length = chunk, self.length - length

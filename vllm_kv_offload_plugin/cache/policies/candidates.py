@@ -1,5 +1,6 @@
 """The hazard policy's candidates, in arrays, so that they are valued many at a time."""
 
+import heapq
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,9 +10,13 @@ from .survival import FEATURES, SurvivalModel
 
 # After a refit all values are out of date. They are renewed this many at a time.
 _RENEWED_AT_ONCE = 1024
+_VALUED_SINGLY = 2
+# One pass over all candidates finds this many of the lowest.
+_SHORTLISTED = 128
 _COLUMNS = np.dtype(
     [("traits", np.int8, 1 + FEATURES), ("opened_at", np.float64), ("weight", np.float64)]
 )
+_NONE_LISTED = (-np.inf, -np.inf)
 
 
 class Candidates:
@@ -25,6 +30,13 @@ class Candidates:
         self._accounts = np.zeros(64, np.intp)
         self._unvalued: set[Run] = set()
         self._next_change = np.inf
+        self._shortlist: list[tuple[float, float, int]] = []
+        """A heap of (value, opened at, row), of all up to the ceiling. Some are stale."""
+        self._ceiling = _NONE_LISTED
+        self._listed_accounts: Sequence[int] | None = None
+
+    def __len__(self) -> int:
+        return len(self._runs)
 
     def __contains__(self, run: Run) -> bool:
         return run in self._rows
@@ -54,24 +66,43 @@ class Candidates:
             self._runs[row], self._rows[last] = last, row
             for column in self._columns():
                 column[row] = column[len(self._runs)]
+            self._offer(row)
 
     def outdate(self) -> None:
         self._valid_until[:] = self._next_change = -np.inf
 
     def renew(self, now: float) -> None:
         """Value the new candidates, and some of those whose bucket or model has changed."""
-        if not self._unvalued and now < self._next_change:
-            return
-        valid_until = self._valid_until[: len(self._runs)]
-        new = np.fromiter(map(self._rows.__getitem__, self._unvalued), np.intp)
+        rows = list(map(self._rows.__getitem__, self._unvalued))
         self._unvalued.clear()
-        rows = np.concatenate([new, np.flatnonzero(valid_until <= now)[:_RENEWED_AT_ONCE]])
+        valid_until = self._valid_until[: len(self._runs)]
+        is_due = now >= self._next_change
+        if is_due:
+            rows += np.flatnonzero(valid_until <= now)[:_RENEWED_AT_ONCE].tolist()
+        if len(rows) > _VALUED_SINGLY:
+            self._value_together(np.array(rows), now)
+        else:
+            for row in rows:
+                self._value_singly(row, now)
+        if is_due:
+            self._next_change = valid_until.min(initial=np.inf)
+
+    def _value_together(self, rows: np.ndarray, now: float) -> None:
         spells = self._spells[rows]
         opened_at = spells["opened_at"]
         values, until_age = self._model.values(spells["traits"], now - opened_at)
-        self._values[rows] = values * spells["weight"]
-        valid_until[rows] = opened_at + until_age
-        self._next_change = valid_until.min(initial=np.inf)
+        values = self._values[rows] = values * spells["weight"]
+        valid_until = self._valid_until[rows] = opened_at + until_age
+        self._next_change = min(self._next_change, valid_until.min())
+        for row in rows[values <= self._ceiling[0]].tolist():
+            self._offer(row)
+
+    def _value_singly(self, row: int, now: float) -> None:
+        traits, opened_at, weight = self._spells[row].item()
+        value, until_age = self._model.value(tuple(traits.tolist()), now - opened_at)
+        self._values[row], self._valid_until[row] = value * weight, opened_at + until_age
+        self._next_change = min(self._next_change, opened_at + until_age)
+        self._offer(row)
 
     @property
     def unvalued(self) -> int:
@@ -79,12 +110,40 @@ class Candidates:
 
     def lowest(self, accounts: Sequence[int] | None, now: float) -> tuple[Run, float] | None:
         """The oldest of the least valuable, among `accounts` or all."""
-        self.renew(now)
-        values = self._values[: len(self._runs)]
+        if self._unvalued or now >= self._next_change:
+            self.renew(now)
+        if accounts != self._listed_accounts:
+            self._list_lowest(accounts)
+        while self._shortlist or self._list_lowest(accounts):
+            value, opened_at, row = self._shortlist[0]
+            is_current = row < len(self._runs) and self._standing(row) == (value, opened_at)
+            if is_current and (accounts is None or self._accounts[row] in accounts):
+                return self._runs[row], value
+            heapq.heappop(self._shortlist)
+        return None
+
+    def _standing(self, row: int) -> tuple[float, float]:
+        return self._values.item(row), self._spells["opened_at"].item(row)
+
+    def _offer(self, row: int) -> None:
+        if self._values.item(row) > self._ceiling[0]:
+            return
+        if len(self._shortlist) > 4 * _SHORTLISTED:
+            self._shortlist, self._ceiling = [], _NONE_LISTED
+        elif (standing := self._standing(row)) <= self._ceiling:
+            heapq.heappush(self._shortlist, (*standing, row))
+
+    def _list_lowest(self, accounts: Sequence[int] | None) -> bool:
+        """Returns whether there are any."""
+        rows = np.arange(len(self._runs))
         if accounts is not None:
-            values = np.where(np.isin(self._accounts[: len(values)], accounts), values, np.inf)
-        value = values.min(initial=np.inf)
-        if value == np.inf:
-            return None
-        tied = np.flatnonzero(values == value)
-        return self._runs[tied[self._spells["opened_at"][tied].argmin()]], value
+            rows = rows[np.isin(self._accounts[rows], accounts)]
+        if len(rows) > _SHORTLISTED:
+            values = self._values[rows]
+            rows = rows[values <= np.partition(values, _SHORTLISTED)[_SHORTLISTED]]
+        values, opened_at = self._values[rows], self._spells["opened_at"][rows]
+        order = np.lexsort((opened_at, values))[:_SHORTLISTED]
+        columns = (column[order].tolist() for column in (values, opened_at, rows))
+        self._shortlist, self._listed_accounts = list(zip(*columns, strict=True)), accounts
+        self._ceiling = self._shortlist[-1][:2] if self._shortlist else _NONE_LISTED
+        return bool(self._shortlist)

@@ -4,12 +4,10 @@ It learns from all requests, cached or not, so its own evictions don't bias what
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import groupby
 from math import log2
-from typing import NamedTuple
 
-import numpy as np
+from msgspec import Struct
 
 from ..context import ReqContext
 from ..tree import Run
@@ -18,14 +16,13 @@ from .candidates import Candidates
 from .survival import FEATURE_VALUES, SpellKind, SurvivalModel
 
 _HISTORY_FACTOR = 16
-_LONGEST_REFIT_INTERVAL = 256
+_REFIT_INTERVAL = 256
 _GAP_UNIT_S = 0.25
 _GAP_SMOOTHING = 0.3
 _VALUED_IN_BATCHES_OF = 64
 
 
-@dataclass(eq=False, slots=True)
-class _Spell:
+class _Spell(Struct, gc=False, eq=False):
     """A stretch of chunks since its last use. It may span several runs."""
 
     traits: tuple[int, ...]
@@ -38,7 +35,7 @@ class _Spell:
     candidate: Run | None = None
 
 
-class _Note(NamedTuple):
+class _Note(Struct, gc=False, eq=False):
     spell: _Spell
     birth_turn: int
     """The turn of the request that introduced these chunks."""
@@ -65,7 +62,7 @@ class HazardPolicy(Policy):
         follows_up = bool(known) and len(known[-1].children) - bool(new) < 2
         turn, gap, mean_gap = 0, 0.0, 0.0
         if follows_up:
-            spell, birth_turn = known[-1].note
+            spell, birth_turn = known[-1].note.spell, known[-1].note.birth_turn
             turn, gap = birth_turn + known[-1].sightings, _log_gap(now - spell.opened_at)
             mean_gap = spell.mean_gap + (gap - spell.mean_gap) * (_GAP_SMOOTHING if turn > 1 else 1)
         turn_level = turn if turn < 4 else 2 + int(log2(turn))
@@ -73,7 +70,7 @@ class HazardPolicy(Policy):
 
         def open_spell(runs: Sequence[Run], kind: SpellKind, gap_level: int) -> _Spell:
             levels = (turn_level, suffix_level, gap_level, follows_up + int(mean_gap))
-            traits = (kind, *(min(level, FEATURE_VALUES - 1) for level in levels))
+            traits = (int(kind), *[min(level, FEATURE_VALUES - 1) for level in levels])
             number = self._model.open(traits, now)
             return _Spell(
                 traits, now, number, runs[0].start, runs[-1].end, self._requests, mean_gap
@@ -101,7 +98,8 @@ class HazardPolicy(Policy):
             self._model.close(spell.number, now, share)
             if share < 1:  # The runs below the match still refer to it, as what is left.
                 kind = SpellKind.LEFT_MOST if share < 0.5 else SpellKind.LEFT_TIP
-                spell.traits, spell.opened_at, spell.start = (kind, *spell.traits[1:]), now, seen
+                spell.traits = (int(kind), *spell.traits[1:])
+                spell.opened_at, spell.start = now, seen
                 spell.number = self._model.open(spell.traits, now)
                 if spell.candidate is not None and spell.candidate in self._candidates:
                     self.add_candidate(spell.candidate)
@@ -118,7 +116,9 @@ class HazardPolicy(Policy):
 
     def step(self, now: float) -> None:
         if self._refit is None and self._requests >= self._refit_at:
-            self._refit_at += min(_LONGEST_REFIT_INTERVAL, 16 + self._requests // 8)
+            # Each refit has all candidates valued again, so a large cache refits less often.
+            longest = max(_REFIT_INTERVAL, len(self._candidates) // 8)
+            self._refit_at += min(longest, 16 + self._requests // 8)
             self._refit = self._model.refit(now)
         if self._refit is not None and next(self._refit, True):
             self._refit = None
@@ -146,14 +146,14 @@ class HazardPolicy(Policy):
         if lowest is None:
             return None
         victim, value = lowest
-        if newcomer is not None and newcomer.note and self._value(newcomer, now) < value:
-            return None
+        if newcomer is not None and newcomer.note and self._model.is_fitted:
+            spell = newcomer.note.spell
+            if (
+                self._model.value(spell.traits, now - spell.opened_at)[0] * _weight(newcomer)
+                < value
+            ):
+                return None
         return victim
-
-    def _value(self, run: Run, now: float) -> float:
-        spell = run.note.spell
-        traits, ages = np.array([spell.traits], np.int8), np.array([now - spell.opened_at])
-        return float(self._model.values(traits, ages)[0][0] * _weight(run))
 
 
 def _log_gap(seconds: float) -> float:

@@ -5,6 +5,7 @@ A spell lasts from one use of a stretch to the next. Its hazard in age bucket k 
     base[kind][k] x the product, over its features f, of factor[kind][f][value][band of k].
 """
 
+from bisect import bisect_right
 from collections.abc import Iterator
 from enum import IntEnum
 
@@ -35,6 +36,7 @@ _BAND_BUCKETS = 4
 _BANDS = _BUCKETS // _BAND_BUCKETS
 _BAND_OF = np.arange(_BUCKETS) // _BAND_BUCKETS
 _EDGES = np.concatenate([[0], _FIRST_BUCKET_S * 2 ** (np.arange(_BUCKETS) / 2)])
+_INNER_EDGES = _EDGES[1:-1].tolist()
 _WIDTHS = np.diff(_EDGES)
 # Requests come in bursts, and even the shortest stay takes room from the rest of its burst.
 _COSTS = np.concatenate([[1.0], _WIDTHS[1:]])
@@ -62,6 +64,8 @@ class SurvivalModel:
         self._closed_at = np.zeros(_REMEMBERED_SPELLS)
         self._reused = np.zeros(_REMEMBERED_SPELLS)
         self._spells = 0
+        self._known_values: dict[tuple[int, ...], tuple[float, float]] = {}
+        self.is_fitted = False
 
     def open(self, traits: tuple[int, ...], now: float) -> int:
         """`traits` are the kind, and then the features. Returns the spell's number."""
@@ -75,6 +79,14 @@ class SurvivalModel:
         if number >= self._spells - _REMEMBERED_SPELLS:
             row = number % _REMEMBERED_SPELLS
             self._closed_at[row], self._reused[row] = now, reused_share
+
+    def value(self, traits: tuple[int, ...], age: float) -> tuple[float, float]:
+        """Like `values`, for one spell. It costs as much as thirty there, so it is remembered."""
+        key = (*traits, bisect_right(_INNER_EDGES, age))
+        if (known := self._known_values.get(key)) is None:
+            values, until = self.values(np.array([traits], np.int8), np.array([age]))
+            known = self._known_values[key] = float(values[0]), float(until[0])
+        return known
 
     def values(self, traits: NDArray[np.int8], ages: Floats) -> tuple[Floats, Floats]:
         """Expected hits for each second in the cache, and the age until which that holds.
@@ -112,6 +124,8 @@ class SurvivalModel:
                     work = 0
                     yield
         self._base, self._level, self._factor = fit
+        self._known_values.clear()
+        self.is_fitted = True
 
 
 def _refit_kind(
