@@ -20,7 +20,7 @@ from .report import print_ratios, take_turns
 _BLOCK_TOKENS = 16
 _KEY_BYTES = 32
 _TURN_BLOCKS = 64
-_REQUESTS_A_ROUND = 4000
+_REQUESTS_A_ROUND = 2000
 _SIZES = (100_000, 1_000_000)
 
 
@@ -68,7 +68,10 @@ def _fill(blocks: int) -> float:
     gc.freeze()  # As vLLM does once it has started.
     before = psutil.Process().memory_info().rss
     _chats = Chats(blocks)
-    _chats.serve(18 * blocks // _TURN_BLOCKS)
+    index, known = _chats.replay.cache.index, -1
+    while index.known_chunks > 1.01 * known:
+        known = index.known_chunks
+        _chats.serve(blocks // _TURN_BLOCKS)
     return (psutil.Process().memory_info().rss - before) / blocks
 
 

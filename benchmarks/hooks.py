@@ -73,7 +73,6 @@ meter_of = cache(Meter)
 def _measure(engine: Engine, prompts: list[list[int]], output_tokens: int) -> dict[str, float]:
     """In microseconds, until the last store has landed."""
     meter = meter_of(engine)
-    stored = engine.metric("vllm:kv_offload_store_bytes")
     meter.totals.clear()
     meter.by_hook.clear()
     started = time.process_time()
@@ -82,18 +81,18 @@ def _measure(engine: Engine, prompts: list[list[int]], output_tokens: int) -> di
     while core.engine_core.engine_core.scheduler.has_requests():
         core.step()
     process = (time.process_time() - started) * 1e6
-    stored = engine.metric("vllm:kv_offload_store_bytes") - stored
     assert engine.llm.reset_prefix_cache()
     return dict(meter.totals) | {
         "process": process,
-        "stored": stored / ONE_LAYER_BLOCK_BYTES,
         "loaded": sum(answer.cached for answer in answers) / BLOCK_TOKENS,
     }
 
 
 def store_and_load(engine: Engine, seed: object) -> dict[str, dict[str, float]]:
     tokens = prompt(_LONG, seed)
-    return {"store": _measure(engine, [tokens], 1), "load": _measure(engine, [tokens], 1)}
+    store, load = _measure(engine, [tokens], 1), _measure(engine, [tokens], 1)
+    assert load["loaded"] > 0.99 * _LONG / BLOCK_TOKENS, "the prompt was not stored"
+    return {"store": store | {"stored": load["loaded"]}, "load": load}
 
 
 def decode(engine: Engine, seed: object, requests: int) -> dict[str, float]:

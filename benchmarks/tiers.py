@@ -12,25 +12,15 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
-from itertools import count
 from pathlib import Path
 
-import numpy as np
-
 from tests.servers import s3_server, valkey_server
-from vllm_kv_offload_plugin.cache.groups import Kind, KVGroup, KVLayout
-from vllm_kv_offload_plugin.cache.keys import Keys
 from vllm_kv_offload_plugin.storage import create_tiers
-from vllm_kv_offload_plugin.storage.catalog import Catalog, Namespace, span_chunks
-from vllm_kv_offload_plugin.storage.mover import Mover, Part
-from vllm_kv_offload_plugin.storage.runner import Lane, TierRunner
-from vllm_kv_offload_plugin.transfer.pool import HostPool
+from vllm_kv_offload_plugin.storage.benchmark import TierBench
 
 from .report import compare
 
 MIB = 1 << 20
-LAYOUT = KVLayout((KVGroup(0, Kind.FULL, 16),), 16)
-JOB_BYTES = 16 * MIB  # As the scheduler half splits a read.
 PARALLEL = 8
 
 
@@ -40,49 +30,10 @@ def rate(size: int, action: Callable[[], object]) -> float:
     return size / (time.perf_counter() - started) / 1e9
 
 
-class Prompt:
-    """One long prompt in a pool, moved by the code that a worker runs, checksums included."""
-
-    def __init__(self, settings: dict[str, object], chunk_bytes: int, size: int) -> None:
-        (self.tier,) = create_tiers([settings])
-        self.runner = TierRunner(self.tier, "benchmark", time.monotonic)
-        self.runner.open()
-        self.size, self.chunks = size, size // chunk_bytes
-        self.pool = HostPool(self.chunks, chunk_bytes, [1])
-        self.pool.array[:] = np.frombuffer(os.urandom(MIB) * (size // MIB), np.uint8)
-        self.mover = Mover(self.pool.array, chunk_bytes, [1], [chunk_bytes])
-        self.span = span_chunks(LAYOUT, self.tier.record_tokens)
-        self.job_chunks = max(JOB_BYTES // chunk_bytes // self.span, 1) * self.span
-        self.job_ids = count()
-        self.write()
-
-    def _run(self, lane: Lane, jobs: list[Callable[..., object]]) -> list[object]:
-        for job in jobs:
-            self.runner.submit(next(self.job_ids), lane, job, 600)
-        endings = []
-        while len(endings) < len(jobs):
-            time.sleep(0.001)
-            endings += self.runner.poll()
-        assert all(ending.success for ending in endings)
-        return [ending.progress for ending in endings]
-
-    def _part(self, blocks: range) -> Part:
-        return Part(0, blocks, blocks, range(self.chunks))
-
-    def write(self) -> None:
-        """Under new keys."""
-        keys = Keys([os.urandom(32) for _ in range(self.chunks)])
-        self.catalog = Catalog(LAYOUT, self.span, Namespace(bytes(32), b""), b"", keys)
-        parts = [self._part(range(self.chunks))]
-        self._run(
-            Lane.WRITE, [partial(self.mover.write, self.tier, self.catalog, parts, time.time_ns())]
-        )
-
-    def read(self) -> None:
-        blocks = range(self.chunks)
-        parts = [self._part(blocks[n : n + self.job_chunks]) for n in blocks[:: self.job_chunks]]
-        jobs = [partial(self.mover.read, self.tier, self.catalog, part) for part in parts]
-        assert sum(progress.blocks for progress in self._run(Lane.READ, jobs)) == self.chunks
+def written(settings: dict[str, object], chunk_bytes: int, size: int) -> TierBench:
+    bench = TierBench(*create_tiers([settings]), chunk_bytes, size)
+    bench.write()
+    return bench
 
 
 def disk_limits(folder: Path, chunk_bytes: int, size: int) -> dict[str, Callable[[], float]]:
@@ -106,13 +57,13 @@ def disk_limits(folder: Path, chunk_bytes: int, size: int) -> dict[str, Callable
     return limits | {"dd, O_DIRECT": lambda: rate(size, lambda: subprocess.check_call(dd, env=env))}
 
 
-def vllm_reader(folder: Path, prompt: Prompt) -> Callable[[int], None]:
+def vllm_reader(folder: Path, view: memoryview, chunk_bytes: int) -> Callable[[int], None]:
     """The call in which vLLM's fs tier reads one request's blocks, on one thread."""
     from vllm.v1.kv_offload.tiering.fs.io import batch_load_block, batch_store_block
 
-    view, chunk_bytes = prompt.pool.array.data, prompt.pool.frame_bytes
-    paths = [str(folder / "vllm" / f"{n % 64}/{n}") for n in range(prompt.chunks)]
-    offsets = [n * chunk_bytes for n in range(prompt.chunks)]
+    chunks = range(len(view) // chunk_bytes)
+    paths = [str(folder / "vllm" / f"{n % 64}/{n}") for n in chunks]
+    offsets = [n * chunk_bytes for n in chunks]
     batch_store_block(paths, view, offsets, chunk_bytes)
 
     def read(requests: int) -> None:
@@ -127,11 +78,13 @@ def vllm_reader(folder: Path, prompt: Prompt) -> Callable[[int], None]:
 
 def compare_disk_reads(folder: Path, chunk_bytes: int, size: int) -> None:
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        ours = Prompt({"type": "fs", "root_dir": scratch, "max_bytes": 2 * size}, chunk_bytes, size)
-        theirs = vllm_reader(Path(scratch), ours)
+        ours = written(
+            {"type": "fs", "root_dir": scratch, "max_bytes": 2 * size}, chunk_bytes, size
+        )
+        theirs = vllm_reader(Path(scratch), ours.pool.data, chunk_bytes)
         contenders = {
             **disk_limits(Path(scratch), chunk_bytes, size),
-            "fs, one request": lambda: rate(size, ours.read),
+            "fs, one request": ours.read,
             "vLLM's fs, one request": lambda: rate(size, lambda: theirs(1)),
             f"vLLM's fs, {PARALLEL} requests": lambda: rate(size, lambda: theirs(PARALLEL)),
         }
@@ -139,8 +92,8 @@ def compare_disk_reads(folder: Path, chunk_bytes: int, size: int) -> None:
 
 
 def compare_tier_reads(tiers: dict[str, dict], chunk_bytes: int, size: int) -> None:
-    prompts = {name: Prompt(settings, chunk_bytes, size) for name, settings in tiers.items()}
-    contenders = {name: partial(rate, size, prompt.read) for name, prompt in prompts.items()}
+    prompts = {name: written(settings, chunk_bytes, size) for name, settings in tiers.items()}
+    contenders = {name: prompt.read for name, prompt in prompts.items()}
     compare(f"{title(size, chunk_bytes)}, servers on loopback", "GB/s", contenders)
 
 
@@ -165,7 +118,7 @@ def compare_steps(folder: Path, tiers: dict[str, dict]) -> None:
     torch.set_num_threads(1)
     sampling = SamplingParams(temperature=0, max_tokens=200, ignore_eos=True, detokenize=False)
 
-    def step_ms(prompt: Prompt | None = None) -> float:
+    def step_ms(prompt: TierBench | None = None) -> float:
         done = threading.Event()
 
         def churn() -> None:
@@ -185,7 +138,7 @@ def compare_steps(folder: Path, tiers: dict[str, dict]) -> None:
     step_ms()
     contenders = {"no tier": step_ms}
     for name, settings in tiers.items():
-        contenders[f"{name}, saturated"] = partial(step_ms, Prompt(settings, 2 * MIB, 64 * MIB))
+        contenders[f"{name}, saturated"] = partial(step_ms, written(settings, 2 * MIB, 64 * MIB))
     compare("A decode step, while a tier in the same process reads and writes", "ms", contenders, 3)
 
 

@@ -69,6 +69,8 @@ class Settings(StrictSettings):
     offload_prompt_only: bool = False
     lookup_timeout_s: Seconds = Field(5.0, ge=0)
     transfer_timeout_s: Seconds = Field(30.0, gt=0)
+    async_init: bool = False
+    async_init_pin_pace: float = Field(2.0, ge=0, le=1000)
     secondary_tiers: list[dict[str, Any]] = Field(default_factory=list, repr=False)
     probe_timeout_s: Seconds = Field(0.5, gt=0)
     load_or_recompute: bool = True

@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import psutil
@@ -18,8 +19,11 @@ from vllm_kv_offload_plugin import KVOffloadConnector
 from vllm_kv_offload_plugin.cache.groups import Kind, KVGroup, KVLayout
 from vllm_kv_offload_plugin.config import ConfigError
 from vllm_kv_offload_plugin.connector import budget, compat, model, register
+from vllm_kv_offload_plugin.transfer import pool
 from vllm_kv_offload_plugin.transfer.pool import SharedFile
 
+from ..servers import wait_until
+from ..simulation.copies import SimulatedHandler
 from ..simulation.scenario import Group
 from .scripts import ask
 
@@ -185,3 +189,34 @@ def test_sigkill_leaves_no_shared_memory_behind():
     assert os.fstat(fd).st_nlink == 0, "it has a name, so it would outlive its last user"
     assert "memfd:" in str(Path(f"/proc/self/fd/{fd}").readlink())
     os.close(fd)
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_async_init_serves_before_the_pool_is_pinned(start, mocker, logged, fails):
+    may_pin = threading.Event()
+
+    def pin(handler, span):
+        assert may_pin.wait(30)
+        if fails:
+            raise RuntimeError("no more pinned memory")
+
+    mocker.patch.object(pool, "DEFERRED_SPAN_BYTES", 1)
+    mocker.patch.object(SimulatedHandler, "pin", pin)
+    world = start("full", tp=2, settings={"async_init": True, "async_init_pin_pace": 0})
+    request = world.submit("early", ask(50))
+    world.generate()
+    assert request.num_output_tokens == 2 and not world.moved_blocks
+    may_pin.set()
+
+    def is_idle():
+        world.step()
+        return not world.has_work
+
+    wait_until(is_idle, 30)
+    world.submit("late", ask(50))
+    wait_until(is_idle, 30)
+    assert world.reset()
+    again = world.submit("again", ask(50))
+    wait_until(is_idle, 30)
+    assert world.hits[again] == 48
+    assert any("plain torch copies for KV: no more pinned" in line for line in logged) == fails

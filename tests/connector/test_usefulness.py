@@ -109,3 +109,16 @@ def test_request_that_may_not_read_external_kv_gets_none(start):
     request = world.submit("logprobs", ask(50))
     request.prefix_cache_hit_limit = 0
     assert world.scheduler.connector.get_num_new_matched_tokens(request, 0) == (0, False)
+
+
+@pytest.mark.parametrize(("tight_share", "stores"), [(0.1, 2), (1, 18)])
+def test_answer_is_stored_in_one_batch_unless_preemption_is_near(
+    start, mocker, tight_share, stores
+):
+    mocker.patch("vllm_kv_offload_plugin.connector.stores._TIGHT_SHARE", tight_share)
+    world = start("full")
+    first = ask(9, output_tokens=140)
+    world.submit("first", first)
+    world.generate()
+    assert len(world.metrics["vllm:kv_offload_store_size"]) == stores
+    assert world.serve(next_turn(first)) == 144

@@ -39,7 +39,9 @@ def check_drained(world):
     for half in world.halves:
         shared = half.shared
         assert shared.cache.pool._holds.sum() == shared.quarantined_frames
-        assert not (half._requests or half._stores.due or half._loads._loaders or half.is_busy)
+        assert not (
+            half._requests or half._stores.due._entries or half._loads._loaders or half.is_busy
+        )
         assert not (shared.pins._pinned or shared.pins._pinned_blocks or shared.pins._unmoved)
         assert not (shared.cache.leases or shared.cache.filling)
         prefetches, backups = half._tiers._prefetches, half._tiers._backups

@@ -32,6 +32,8 @@ class SimulatedDriver:
         self.pin_limit = float("inf")
         self.has_batch_call = True
         self.batch_status = 0
+        # An H100's: the batch call has a cost for each piece, and the kernel a lower top rate.
+        self.batch_piece_s, self.batch_rate, self.kernel_rate = 1e-7, 52e9, 44e9
         self.batches, self.launches, self.violations = [], [], []
         self._callback = cuda_driver.BatchCall(self._batch)
         self._kernel = InterpretedFunction(gather_kernel.gather.fn)
@@ -116,6 +118,7 @@ class SimulatedDriver:
             self.rng.shuffle(copies)
             for copy in copies:
                 self.streams[handle].enqueue(lambda copy=copy: ctypes.memmove(*copy))
+                self.streams[handle].seconds += self.batch_piece_s + copy[2] / self.batch_rate
         return self.batch_status
 
     def __getitem__(self, grid):
@@ -124,6 +127,7 @@ class SimulatedDriver:
         def launch(table, count, **constants):
             for _, source, words in np.asarray(table).tolist():
                 self.require(self._in_one_pinned_range(source, 8 * words), "unpinned read")
+                self.current_stream().seconds += 8 * words / self.kernel_rate
             self.launches.append(count)
             self.current_stream().enqueue(lambda: self._kernel[grid](table, count, **constants))
 
@@ -134,6 +138,10 @@ class _Stream:
     def __init__(self, handle):
         self.cuda_stream = handle
         self.queue = deque()
+        self.seconds = 0.0
+
+    def synchronize(self):
+        assert not self.queue
 
     def enqueue(self, action, is_ready=lambda: True):
         self.queue.append((is_ready, action))
@@ -148,7 +156,7 @@ class _Event:
         self.done = True  # As in CUDA, one that was never recorded holds nothing up.
 
     def record(self, stream):
-        self.done = False
+        self.done, self.seconds = False, stream.seconds
         stream.enqueue(lambda: setattr(self, "done", True))
 
     def synchronize(self):
@@ -157,4 +165,4 @@ class _Event:
     def elapsed_time(self, end):
         self.simulated.require(self.enable_timing and end.enable_timing, "untimed event")
         self.simulated.require(self.done and end.done, "timing of an unfinished event")
-        return 1.0
+        return 1000 * (end.seconds - self.seconds)

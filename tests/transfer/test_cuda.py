@@ -8,12 +8,15 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from vllm_kv_offload_plugin.transfer import cuda, cuda_driver, gather_kernel
+from vllm_kv_offload_plugin.transfer import benchmark, cuda, cuda_driver, gather_kernel
+from vllm_kv_offload_plugin.transfer import pool as host_pool
+from vllm_kv_offload_plugin.transfer.background import BackgroundPinning
 from vllm_kv_offload_plugin.transfer.cuda import CudaHandler
 from vllm_kv_offload_plugin.transfer.handler import Copy
 from vllm_kv_offload_plugin.transfer.plain import TorchHandler
 from vllm_kv_offload_plugin.transfer.proof import open_proven_handler
 
+from ..servers import wait_until
 from . import contract
 from .contract import large_pages, layers_outermost, make_cache, wait_for
 from .simulated_driver import SimulatedDriver
@@ -24,6 +27,7 @@ CPU = torch.device("cpu")
 @pytest.fixture
 def gpu(mocker):
     simulated = SimulatedDriver(mocker)
+    mocker.patch.multiple(cuda, _TRIAL_PIECES=2, _TRIAL_ROUNDS=1)  # The interpreter is slow.
     yield simulated
     assert simulated.violations == []
     assert simulated.pinned == {}
@@ -56,22 +60,34 @@ class TestCudaHandler(contract.HandlerContract):
 
     def test_a_job_is_one_batch_of_merged_neighbours(self, open_bench, gpu):
         _, _, handler = open_bench(contract.blocks_outermost)
+        gpu.batches.clear()
         handler.store(0, [Copy(0, [1, 2, 3, 7], [4, 5, 6, 7]), Copy(0, [8], [8])])
         wait_for(handler)
         assert gpu.batches == [2]
 
     @pytest.mark.parametrize(
-        ("layout", "batches", "launches"), [(layers_outermost, [], [6]), (large_pages, [4], [])]
+        ("layout", "batch_piece_s", "batches", "launches"),
+        [
+            (layers_outermost, 1e-7, [], [6]),
+            (large_pages, 1e-7, [4], []),
+            (layers_outermost, 0, [6], []),
+            (large_pages, 1e-5, [], [4]),
+        ],
     )
-    def test_only_small_pages_load_by_kernel(self, open_bench, gpu, layout, batches, launches):
+    def test_loads_take_the_way_that_was_faster_at_start(
+        self, open_bench, gpu, layout, batch_piece_s, batches, launches
+    ):
+        gpu.batch_piece_s = batch_piece_s
         _, _, handler = open_bench(layout)
+        gpu.batches, gpu.launches = [], []
         handler.load(0, [Copy(0, [1, 5], [0, 2])])
         wait_for(handler)
         assert (gpu.batches, gpu.launches) == (batches, launches)
 
     def test_pool_is_pinned_at_its_size_and_no_copy_spans_two_ranges(self, open_bench, gpu, mocker):
-        mocker.patch.object(cuda, "PINNED_RANGE_BYTES", 1)
+        mocker.patch.object(host_pool, "SPAN_BYTES", 1)
         _, pool, handler = open_bench(contract.blocks_outermost)
+        gpu.batches.clear()
         handler.store(0, [Copy(0, range(12), range(12))])
         wait_for(handler)
         assert sum(gpu.pinned.values()) == pool.size
@@ -96,12 +112,39 @@ class TestCudaHandler(contract.HandlerContract):
     ],
 )
 def test_falls_back_to_torch_and_names_the_cause(gpu, logged, mocker, fault, cause):
-    mocker.patch.object(cuda, "PINNED_RANGE_BYTES", 1)
+    mocker.patch.object(host_pool, "SPAN_BYTES", 1)
     vars(gpu).update(fault)
     handler = open_proven_handler(CudaHandler, *make_cache(large_pages, CPU))
     handler.shutdown()
     assert type(handler) is TorchHandler
     assert re.search(cause, logged[0])
+
+
+@pytest.mark.parametrize("fits", [True, False])
+def test_deferred_spans_are_pinned_in_the_background(gpu, mocker, fits):
+    mocker.patch.object(host_pool, "DEFERRED_SPAN_BYTES", 1)
+    pages, small = make_cache(large_pages, CPU)
+    pool = host_pool.HostPool(12, small.frame_bytes, small.block_frames, defers=True)
+    handler = open_proven_handler(CudaHandler, pages, pool)
+    assert sum(gpu.pinned.values()) == pool.frame_bytes
+    gpu.pin_limit = pool.size if fits else pool.size // 2
+    pinning = BackgroundPinning(handler, pace=0)
+    pinning.start()
+    wait_until(lambda: pinning.is_done, 30)
+    assert sum(gpu.pinned.values()) == gpu.pin_limit
+    assert (pinning.error is None) == fits
+    handler.shutdown()
+
+
+def test_copy_benchmark_drives_the_cuda_handler(gpu, mocker):
+    mocker.patch.object(benchmark, "handler_class_for", lambda device: CudaHandler)
+    mocker.patch.multiple(benchmark, _MATMUL_SIZE=64)
+    bench = benchmark.CopyBench([(2, 65536)], 1 << 20, CPU)
+    results = [*bench.compare(rounds=2), bench.compare_matmuls(rounds=2)]
+    bench.close()
+    assert [r.name for r in results] == ["store", "load", "both", "matmul meanwhile"]
+    assert all(len(r.ours) == len(r.limit) == 2 for r in results)
+    assert type(bench.handler) is CudaHandler and gpu.batches.count(16) >= 12
 
 
 def test_batch_call_has_the_signature_in_nvidias_header():

@@ -4,14 +4,43 @@ A block of any group takes a whole number of frames, which need not be neighbour
 with unequal pages share one pool, with no fixed split and nothing lost to fragmentation.
 """
 
+import math
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 Frames: TypeAlias = "array[int]"
+
+_GOOD_FILL = 0.97
+_MOST_FRAMES_IN_SMALLEST_BLOCK = 64
+
+
+def choose_frames(block_bytes: Sequence[Sequence[int]]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The largest frames that every group's blocks fill well: frames a block, and their sizes."""
+    totals = [sum(column) for column in zip(*block_bytes, strict=True)]
+    best_fill, best = 0.0, None
+    for parts in range(1, _MOST_FRAMES_IN_SMALLEST_BLOCK + 1):
+        block_frames = tuple(round(total * parts / min(totals)) for total in totals)
+        frame_bytes = tuple(
+            _aligned(max(math.ceil(s / n) for s, n in zip(sizes, block_frames, strict=True)))
+            for sizes in block_bytes
+        )
+        fill = min(t / n for t, n in zip(totals, block_frames, strict=True)) / sum(frame_bytes)
+        if fill > best_fill * 1.02 or fill >= _GOOD_FILL:
+            best_fill, best = fill, (block_frames, frame_bytes)
+        if fill >= _GOOD_FILL:
+            break
+    assert best is not None
+    return best
+
+
+def _aligned(size: int) -> int:
+    """Round up to a page where that is cheap, and to a vector load's width elsewhere."""
+    paged = math.ceil(size / 4096) * 4096
+    return paged if paged <= size * 1.01 else math.ceil(size / 16) * 16
 
 
 def no_frames(count: int = 0) -> Frames:

@@ -1,16 +1,41 @@
-"""The `kv-offload` command. It imports neither torch nor vLLM, so that it starts at once."""
+"""The `kv-offload` command. It imports only what the chosen subcommand needs, to start at once."""
 
 import argparse
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 
-from . import plan
 from .errors import UsageError
+
+# Each is a module with `EXAMPLES`, `add_arguments` and `run`.
+_COMMANDS = {
+    "plan": "replay a trace, and show which hit ratio a size of RAM and disk would give",
+    "bench": "measure copies and tiers on this hardware",
+}
+_EXAMPLES = """examples:
+  kv-offload plan --help
+"""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="kv-offload", description="Tools for vLLM KV offloading.")
-    plan.add_parser(parser.add_subparsers(required=True, metavar="COMMAND"))
+    arguments = sys.argv[1:] if arguments is None else arguments
+    as_written = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(
+        prog="kv-offload",
+        description="Tools for vLLM KV offloading.",
+        epilog=_EXAMPLES,
+        formatter_class=as_written,
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, summary in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, formatter_class=as_written)
+        if name in arguments[:1]:
+            module = import_module(f".{name}", __name__)
+            command.description = f"{summary[0].upper()}{summary[1:]}."
+            command.epilog = f"examples:{module.EXAMPLES}"
+            module.add_arguments(command)
+            command.add_argument("--json", action="store_true", help="print only JSON")
+            command.set_defaults(run=module.run)
     options = parser.parse_args(arguments)
     try:
         options.run(options)

@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..cache.groups import Kind, KVGroup, KVLayout
 from .errors import UsageError
@@ -29,6 +29,7 @@ _PATTERN_LETTERS = {"*": "attention", "M": "mamba", "-": "mlp", "E": "moe"}
 class ModelShape:
     layout: KVLayout
     block_bytes: tuple[int, ...]
+    layers: tuple[int, ...] = (1,)
 
     @property
     def token_bytes(self) -> int:
@@ -37,33 +38,47 @@ class ModelShape:
         return sum(size // group.block_tokens for group, size in groups if not group.is_sparse)
 
 
+class PageShape(NamedTuple):
+    layers: int
+    page_bytes: int
+    """Of one block in one layer."""
+
+
+def page_shapes(model: str, block_tokens: int, kv_dtype: str | None, tp: int) -> list[PageShape]:
+    """Of each group, on one of `tp` ranks."""
+    shape = shape_of(model, block_tokens, kv_dtype, tp)
+    return [
+        PageShape(n, size // n) for n, size in zip(shape.layers, shape.block_bytes, strict=True)
+    ]
+
+
 def one_group(block_tokens: int) -> ModelShape:
     return ModelShape(KVLayout((KVGroup(0, Kind.FULL, block_tokens),), block_tokens), (1,))
 
 
-def shape_of(model: str, block_tokens: int, kv_dtype: str | None) -> ModelShape:
+def shape_of(model: str, block_tokens: int, kv_dtype: str | None, tp: int = 1) -> ModelShape:
     config = _load_config(model)
     try:
         config = config | config.get("text_config", {})
         own_bytes = _DTYPE_BYTES.get(config.get("dtype") or config.get("torch_dtype") or "", 2)
         item_bytes = _DTYPE_BYTES[kv_dtype] if kv_dtype else own_bytes
         groups: list[KVGroup] = []
-        sizes = []
-        for kind, layers in _count_layers(config).items():
+        sizes, counts = [], _count_layers(config)
+        for kind, layers in counts.items():
             tokens = block_tokens if kind in (Kind.FULL, Kind.MAMBA) else math.gcd(block_tokens, 16)
             groups.append(KVGroup(len(groups), kind, tokens, _span(config, kind)))
             if kind is Kind.MAMBA:
-                sizes.append(layers * _state_items(config) * own_bytes)
+                sizes.append(layers * (_state_items(config) // tp) * own_bytes)
             else:
-                sizes.append(layers * tokens * _token_items(config) * item_bytes)
+                sizes.append(layers * tokens * _token_items(config, tp) * item_bytes)
         if not sizes or min(sizes) <= 0:
             raise ValueError("it has no KV")
     except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
         raise UsageError(
-            f"The KV size of {model} can't be worked out from its config ({error!r}). Give sizes "
-            "with --blocks instead: vLLM's log at start has the capacity in tokens."
+            f"The KV size of {model} can't be worked out from its config ({error!r}). Leave out "
+            "--model. The planner then takes --blocks, and vLLM logs its capacity in tokens."
         ) from None
-    return ModelShape(KVLayout(tuple(groups), block_tokens), tuple(sizes))
+    return ModelShape(KVLayout(tuple(groups), block_tokens), tuple(sizes), tuple(counts.values()))
 
 
 def _load_config(model: str) -> dict[str, Any]:
@@ -128,13 +143,13 @@ def _span(config: dict[str, Any], kind: Kind) -> int:
     return int(config["attention_chunk_size"]) if kind is Kind.CHUNKED_LOCAL else 0
 
 
-def _token_items(config: dict[str, Any]) -> int:
+def _token_items(config: dict[str, Any], tp: int) -> int:
     """For one token in one attention layer."""
     if config.get("kv_lora_rank"):
         return int(config["kv_lora_rank"] + config["qk_rope_head_dim"])
     heads = _first(config, "num_attention_heads", "n_head")
     head_size = config.get("head_dim") or _first(config, "hidden_size", "n_embd") // heads
-    return int(2 * (config.get("num_key_value_heads") or heads) * head_size)
+    return int(2 * max((config.get("num_key_value_heads") or heads) // tp, 1) * head_size)
 
 
 def _state_items(config: dict[str, Any]) -> int:

@@ -2,13 +2,9 @@
 
 import argparse
 import json
-import sys
-from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
-
-from tqdm import tqdm
 
 from ..cache.context import ReqContext
 from ..cache.host_cache import HostCache
@@ -18,6 +14,7 @@ from ..config import ConfigError, Settings
 from ..connector.budget import plan_pools
 from ..sizes import format_size, parse_size
 from ..spec import find_policy
+from .console import Columns, positive, progress, table, typed
 from .errors import UsageError
 from .model_shape import KV_DTYPES, ModelShape, one_group, shape_of
 from .optimum import Optimum
@@ -25,50 +22,25 @@ from .trace import Trace, read_trace
 
 _DEFAULT_SHARES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5)
 _MOST_FRAMES = 50_000_000
-_EXAMPLES = """examples:
+EXAMPLES = """
   kv-offload plan trace.jsonl --blocks 1709,3418 --block-tokens 512
   kv-offload plan trace.jsonl.gz --model ./llama --ram 64GiB,256GiB --disk 2TiB --plot plan.png
 """
 
 
-def _positive(text: str) -> int:
-    if not text.strip().isdecimal() or not int(text):
-        raise ValueError(f"{text!r} is not a positive whole number")
-    return int(text)
-
-
-def _typed(parse: Callable[[str], int], *, is_list: bool = False) -> Callable[[str], Any]:
-    def checked(text: str) -> Any:
-        try:
-            return [parse(item) for item in text.split(",")] if is_list else parse(text)
-        except ValueError as error:
-            raise argparse.ArgumentTypeError(str(error)) from None
-
-    return checked
-
-
-def add_parser(commands: Any) -> None:
-    parser = commands.add_parser(
-        "plan",
-        help="how much RAM and disk would give which hit ratio",
-        description="Replay a trace, and print the hit ratio at each size of the cache.",
-        epilog=_EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    parser.set_defaults(run=run)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("trace", type=Path, help="JSON lines, plain or gzipped, such as record_trace writes")
     sizes = parser.add_mutually_exclusive_group().add_argument
-    sizes("--blocks", type=_typed(_positive, is_list=True), help="sizes in the trace's blocks")
-    sizes("--ram", type=_typed(parse_size, is_list=True), help="sizes in bytes; needs --model")
-    add("--block-tokens", type=_typed(_positive), help="default: as recorded, or else 512")
+    sizes("--blocks", type=typed(positive, is_list=True), help="sizes in the trace's blocks")
+    sizes("--ram", type=typed(parse_size, is_list=True), help="sizes in bytes; needs --model")
+    add("--block-tokens", type=typed(positive), help="default: as recorded, or else 512")
     add("--model", help="a folder, a config.json or a Hugging Face name")
     add("--kv-dtype", choices=KV_DTYPES, help="default: the model's own")
-    add("--disk", type=_typed(parse_size), help="add a disk tier of this size; needs --model")
+    add("--disk", type=typed(parse_size), help="add a disk tier of this size; needs --model")
     add("--policy", default="hazard", help="hazard (default), lru, arc, or one of your own")
     add("--policy-module", help="the module that defines --policy")
     add("--plot", type=Path, nargs="?", const=Path("plan.png"), help="draw the curves to a file")
-    add("--json", action="store_true", help="print only a list, with an object for each size")
 
 
 class _Result(NamedTuple):
@@ -152,15 +124,8 @@ def _rows(
     sizes = options.ram or [blocks * block_bytes for blocks in options.blocks or defaults]
     replays = len(sizes) * len({policy, lru}) + bool(options.disk)
     rows = []
-    # On standard error, once it has taken a while.
-    with tqdm(
-        total=replays * len(trace.requests),
-        unit=" requests",
-        delay=2,
-        leave=False,
-        mininterval=1 if sys.stderr.isatty() else 10,
-    ) as progress:
-        planner, optimum = _Planner(trace, shape, progress), Optimum(trace)
+    with progress(total=replays * len(trace.requests), unit=" requests") as bar:
+        planner, optimum = _Planner(trace, shape, bar), Optimum(trace)
         on_disk = planner.replay(options.disk, lru).hits if options.disk else None
         for size in sizes:
             results = {p: planner.replay(size, p) for p in {policy, lru}}
@@ -184,7 +149,7 @@ def _rows(
 def _table(
     options: argparse.Namespace, trace: Trace, shape: ModelShape, rows: list[dict[str, Any]]
 ) -> str:
-    columns: dict[str, tuple[str, Callable[[Any], str]]] = {
+    columns: Columns = {
         "bytes": ("RAM", format_size),
         "blocks": ("Blocks", "{:,}".format),
         "hit_ratio": (f"Hits, {options.policy}", "{:.1%}".format),
@@ -194,12 +159,6 @@ def _table(
         "written_blocks": ("Blocks written", "{:,}".format),
         "lru_written_blocks": ("by LRU", "{:,}".format),
     }
-    cells = [
-        [title, *(show(row[name]) for row in rows)]
-        for name, (title, show) in columns.items()
-        if name in rows[0]
-    ]
-    padded = [[cell.rjust(max(map(len, column))) for cell in column] for column in cells]
     summary = (
         f"{len(trace.requests):,} requests, with {trace.unique_blocks:,} different blocks of "
         f"{trace.block_tokens} tokens."
@@ -213,4 +172,4 @@ def _table(
         )
         summary += f" A token takes {format_size(shape.token_bytes)}"
         summary += f", and a resume point up to {format_size(point)}." if point else "."
-    return "\n".join([summary, "", *map("  ".join, zip(*padded, strict=True))])
+    return f"{summary}\n\n{table(columns, rows)}"

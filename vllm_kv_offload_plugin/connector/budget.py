@@ -1,19 +1,16 @@
 """Divides `cpu_bytes_to_use` among a replica's workers, and checks that the host has it."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
+from ..cache.frames import choose_frames
 from ..cache.groups import KVLayout
 from ..cache.host_cache import frames_to_resume
 from ..config import ConfigError
 from ..sizes import format_size
-
-_GOOD_FILL = 0.97
-_MOST_FRAMES_IN_SMALLEST_BLOCK = 64
 
 
 @dataclass(frozen=True)
@@ -28,7 +25,7 @@ class PoolPlan:
 
 def plan_pools(budget: int, block_bytes: Sequence[Sequence[int]], layout: KVLayout) -> PoolPlan:
     """`block_bytes` has a row for each pool, with the size of each group's block there."""
-    block_frames, frame_bytes = _choose_frames(block_bytes)
+    block_frames, frame_bytes = choose_frames(block_bytes)
     needed = max(frames_to_resume(layout, block_frames, 1), *block_frames) * sum(frame_bytes)
     if budget < needed:
         raise ConfigError(
@@ -37,31 +34,6 @@ def plan_pools(budget: int, block_bytes: Sequence[Sequence[int]], layout: KVLayo
             f"{needed} bytes ({format_size(needed)}); a useful pool exceeds the device's cache."
         )
     return PoolPlan(budget // sum(frame_bytes), block_frames, frame_bytes)
-
-
-def _choose_frames(block_bytes: Sequence[Sequence[int]]) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The largest frames that every group's blocks fill well."""
-    totals = [sum(column) for column in zip(*block_bytes, strict=True)]
-    best_fill, best = 0.0, None
-    for parts in range(1, _MOST_FRAMES_IN_SMALLEST_BLOCK + 1):
-        block_frames = tuple(round(total * parts / min(totals)) for total in totals)
-        frame_bytes = tuple(
-            _aligned(max(math.ceil(s / n) for s, n in zip(sizes, block_frames, strict=True)))
-            for sizes in block_bytes
-        )
-        fill = min(t / n for t, n in zip(totals, block_frames, strict=True)) / sum(frame_bytes)
-        if fill > best_fill * 1.02 or fill >= _GOOD_FILL:
-            best_fill, best = fill, (block_frames, frame_bytes)
-        if fill >= _GOOD_FILL:
-            break
-    assert best is not None
-    return best
-
-
-def _aligned(size: int) -> int:
-    """Round up to a page where that is cheap, and to a vector load's width elsewhere."""
-    paged = math.ceil(size / 4096) * 4096
-    return paged if paged <= size * 1.01 else math.ceil(size / 16) * 16
 
 
 def check_host_memory(share: int, ranks: int, replicas: int) -> None:

@@ -178,16 +178,18 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):
             )
 
     def get_handshake_metadata(self) -> Handshake | None:
+        if self._worker:  # Only now, since pinning would break the capture of CUDA graphs.
+            self._worker.start_pinning()
         return self._handshake
 
     def handle_preemptions(self, kv_connector_metadata: Orders) -> None:
         # The first hook after vLLM's zeroing, so loads can overlap this step's forward pass.
-        if self._worker:
+        if self._worker and kv_connector_metadata is not NO_ORDERS:
             self._worker.start_loads(kv_connector_metadata)
             self._worker.start_tier_jobs(kv_connector_metadata)
 
     def wait_for_save(self) -> None:
-        if self._worker:
+        if self._worker and self._connector_metadata is not NO_ORDERS:
             self._worker.start_stores(self._get_connector_metadata())
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import count
 
+from ..logs import logger
 from .messages import Outcome, Report
 
 
@@ -13,17 +14,23 @@ class Job(ABC):
     def finish(self, success: bool) -> None:
         """Every worker has reported. Called once."""
 
-    @abstractmethod
-    def quarantine(self) -> None:
+    def quarantine(self) -> None:  # noqa: B027
         """A worker's part is stuck: keep what it may touch from reuse. Precedes `finish`."""
 
-    @abstractmethod
-    def end_quarantine(self) -> None:
+    def end_quarantine(self) -> None:  # noqa: B027
         """The stuck parts have ended after all. Follows `finish`."""
 
-    @abstractmethod
-    def note(self, report: Report) -> None:
+    def note(self, report: Report) -> None:  # noqa: B027
         """One worker has reported. Precedes `finish`."""
+
+
+class PoolJob(Job):
+    def __init__(self) -> None:
+        self.is_done = False
+
+    def finish(self, success: bool) -> None:
+        self.is_done = True
+        logger.info("The KV pool is ready, and offloading begins.")
 
 
 @dataclass(slots=True)
@@ -44,8 +51,8 @@ class Ledger:
         self._entries: dict[int, _Entry] = {}
         self.unfinished = 0
 
-    def add(self, job: Job) -> int:
-        job_id = next(self._ids)
+    def add(self, job: Job, job_id: int | None = None) -> int:
+        job_id = next(self._ids) if job_id is None else job_id
         self._entries[job_id] = _Entry(job, self._worker_count)
         self.unfinished += 1
         return job_id

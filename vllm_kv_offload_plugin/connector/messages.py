@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorHandshakeMetadata,
@@ -45,8 +45,14 @@ class Orders(KVConnectorMetadata):
     weights_may_differ: bool = False
     """Workers must fingerprint their weights again before they use a tier."""
 
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """Most steps have no orders, and send only this name."""
+        return "NO_ORDERS" if self is NO_ORDERS else (Orders, tuple(vars(self).values()))
+
 
 NO_ORDERS = Orders()
+POOL_JOB = -1
+"""With `async_init`, each worker reports on this, unasked, once its pool is ready."""
 
 
 class Outcome(Enum):

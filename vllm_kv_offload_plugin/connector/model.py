@@ -38,6 +38,8 @@ class Model:
     prompt_only: bool
     states_lag: bool
     """With drafts, an earlier pipeline stage saves a Mamba state only in its next step."""
+    step_tokens: int
+    """The most that a decode step adds to a request."""
     has_priorities: bool
     idle_reason: str | None
     """Why nothing can ever be stored, if so."""
@@ -84,6 +86,7 @@ def describe_model(vllm_config: Any, kv_cache_config: Any, settings: Settings) -
         _has_mamba(groups)
         and vllm_config.num_speculative_tokens > 0
         and vllm_config.parallel_config.pipeline_parallel_size > 1,
+        1 + vllm_config.num_speculative_tokens,
         vllm_config.scheduler_config.policy == "priority",
         _idle_reason(vllm_config, groups, chunk_tokens),
     )

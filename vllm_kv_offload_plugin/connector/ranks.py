@@ -68,6 +68,8 @@ def claim_share(
     budget: int,
     equal_ranks: int,
     local_replicas: int,
+    *,
+    defers: bool = False,
 ) -> Share:
     """Every worker calls this. Each `equal_ranks` consecutive ranks hold the same bytes."""
     host = socket.gethostname()
@@ -89,7 +91,9 @@ def claim_share(
     owner = owners[peers.rank]
     pool = None
     if any(block_bytes):
-        pool = HostPool(plan.frame_count, frame_bytes[owner], plan.block_frames, shared_fd)
+        pool = HostPool(
+            plan.frame_count, frame_bytes[owner], plan.block_frames, shared_fd, defers=defers
+        )
         pool.populate()
     return Share(plan, pool, stores=owner == peers.rank)
 

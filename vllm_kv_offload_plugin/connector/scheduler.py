@@ -13,9 +13,9 @@ from ..sizes import format_size
 from ..spec import OffloadingSpec, find_policy
 from ..storage.tier import Tier
 from . import hints, metrics
-from .jobs import Ledger
+from .jobs import Ledger, PoolJob
 from .loads import Loads
-from .messages import NO_ORDERS, Handshake, Orders, Reports
+from .messages import NO_ORDERS, POOL_JOB, Handshake, Orders, Reports
 from .model import Model
 from .pins import Pins
 from .recorder import TraceRecorder
@@ -70,6 +70,9 @@ class SchedulerHalf:
         self._starvation = Starvation(self.shared)
         self._tiers = TierScheduler(tiers, self.shared, self._frame_bytes)
         self._withdrawn = WithdrawnSteps(model, device.block_pool) if model.has_priorities else None
+        self._pool_job = PoolJob() if settings.async_init else None
+        if self._pool_job:
+            self.shared.ledger.add(self._pool_job, POOL_JOB)
         self.shared.tally.set(metrics.CAPACITY_BYTES, plan.frame_count * self._frame_bytes)
         self._log_start(handshakes)
 
@@ -89,6 +92,8 @@ class SchedulerHalf:
 
     def add_request(self, request: Any) -> None:
         tracked = Tracked.of(request, self.shared.settings.priority_range)
+        if self._pool_job and not self._pool_job.is_done:
+            tracked.max_load_tokens = tracked.max_offload_tokens = 0
         self._requests[request.request_id] = tracked
         hints.apply_releases(self._retentions, tracked)
         self._tiers.add_request(tracked)
@@ -160,15 +165,10 @@ class SchedulerHalf:
         self._retentions.expire()
         self.shared.cache.index.policy.step(self.shared.cache.now)
         self._tiers.before_stores()
-        due, running = self._stores.due, output.scheduled_cached_reqs
-        for request_id, computed in zip(running.req_ids, running.num_computed_tokens, strict=True):
-            if request_id in due and computed + scheduled[request_id] >= due[request_id]:
-                self._stores.advance(self._requests[request_id], scheduled[request_id])
         for new in output.scheduled_new_reqs:
-            tracked = self._requests[new.req_id]
-            tracked.has_run = True
-            if new.req_id in due:
-                self._stores.advance(tracked, scheduled[new.req_id])
+            self._requests[new.req_id].has_run = True
+        for tracked, tokens in self._stores.due.reached(scheduled):
+            self._stores.advance(tracked, tokens)
         loads, stores = self._loads.orders, self._stores.take_orders()
         tier_orders, weights_may_differ = self._tiers.plan_step(output)
         if not (loads or stores or tier_orders or weights_may_differ):

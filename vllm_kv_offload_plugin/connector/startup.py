@@ -63,7 +63,13 @@ def start_worker(
     # vLLM tells a dense model's replicas that they are alone, but leaves them their rank.
     replicas = max(parallel.data_parallel_size_local, (parallel.data_parallel_rank_local or 0) + 1)
     share = ranks.claim_share(
-        peers, model.layout, pages.block_bytes, settings.cpu_bytes_to_use, equal_ranks, replicas
+        peers,
+        model.layout,
+        pages.block_bytes,
+        settings.cpu_bytes_to_use,
+        equal_ranks,
+        replicas,
+        defers=settings.async_init,
     )
     handler = tier_worker = None
     if pool := share.pool:
@@ -73,6 +79,6 @@ def start_worker(
             identity = Identity(vllm_config, kv_cache_config, model, pages, peers.rank)
             tier_worker = TierWorker(tiers, model.layout, mover, identity, settings, clock)
     return (
-        WorkerHalf(pages, share, handler, tier_worker, settings.transfer_timeout_s, clock),
+        WorkerHalf(pages, share, handler, tier_worker, settings, clock),
         Handshake(share.plan, type(handler).__name__ if handler else None, parallel.world_size),
     )

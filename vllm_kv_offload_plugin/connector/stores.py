@@ -15,6 +15,14 @@ from .messages import Report, StoreOrder
 from .pins import Source
 from .requests import Tracked
 from .state import Shared
+from .timetable import Timetable
+
+# A store costs the scheduler much the same for one block as for many.
+_ANSWER_BATCH_TOKENS = 256
+# With less of the device free than this, a request may soon be preempted, and lose its batch.
+_TIGHT_SHARE = 0.1
+# The steps by which a store may trail its last token, with some in flight.
+_TRAILING_STEPS = 4
 
 
 class _Store(NamedTuple):
@@ -31,8 +39,7 @@ class Stores:
         self._dense = [(m, group_id) for m, group_id in groups if m.group.kind is Kind.FULL]
         self._sparse = [(m, group_id) for m, group_id in groups if m.group.kind is not Kind.FULL]
         self._planned: list[_Store] = []
-        self.due: dict[str, int] = {}
-        """For each request that may store more, the tokens at which it next has a chunk."""
+        self.due = Timetable(shared.model.step_tokens)
 
     def choose_resume_points(self, tracked: Tracked, hit_tokens: int) -> None:
         """Decide where later requests should be able to resume this one.
@@ -79,16 +86,32 @@ class Stores:
         """The request got its blocks."""
         tracked.stored_chunks, tracked.store_limit_chunks = 0, self._limit(tracked, sighting)
         if tracked.store_limit_chunks:
-            self.due[tracked.context.req_id] = self._chunk_tokens
+            self.due.set(tracked, self._next_due(tracked))
 
     def end(self, tracked: Tracked) -> None:
         """The request stores nothing more from the blocks that it has now."""
-        self.due.pop(tracked.context.req_id, None)
+        self.due.discard(tracked)
+
+    def _next_due(self, tracked: Tracked) -> int:
+        """The tokens at which the request should store again."""
+        request, size = tracked.request, self._chunk_tokens
+        tokens = (tracked.stored_chunks + 1) * size
+        # Windows and states can't wait: vLLM frees them as the answer grows.
+        if self._sparse or tokens <= request.num_prompt_tokens:
+            return tokens
+        pool = self._shared.device.block_pool
+        if pool.get_num_free_blocks() < _TIGHT_SHARE * pool.num_gpu_blocks:
+            return tokens
+        # Before the end, since an in-process engine sends a last store only with its next call.
+        end = request.num_prompt_tokens + request.max_tokens
+        end -= _TRAILING_STEPS * self._shared.model.step_tokens
+        chunks = min((tokens - size + _ANSWER_BATCH_TOKENS) // size, end // size)
+        return max(tokens, min(chunks, tracked.store_limit_chunks) * size)
 
     def finish(self, tracked: Tracked) -> None:
         """Store what a finished request's last steps added."""
         # Until it has run, its count of computed tokens includes those still being loaded.
-        may_store = tracked.has_run and tracked.context.req_id in self.due
+        may_store = tracked.has_run and tracked in self.due
         if may_store and not self._shared.model.states_lag:
             self.advance(tracked, scheduled=0)
 
@@ -102,6 +125,8 @@ class Stores:
         final = max(processed, min(computed + scheduled, request.num_prompt_tokens))
         if not scheduled:
             final = processed
+        elif final < self.due[tracked]:
+            return
         keys = self._shared.keys(tracked)
         start, stop = tracked.stored_chunks, min(final // size, keys.count)
         stop = min(stop, tracked.store_limit_chunks)
@@ -123,7 +148,7 @@ class Stores:
         if stop == tracked.store_limit_chunks:
             self.end(tracked)
         else:
-            self.due[request.request_id] = (stop + 1) * size
+            self.due.set(tracked, self._next_due(tracked))
 
     def _plan_point(
         self,

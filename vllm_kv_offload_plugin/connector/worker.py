@@ -6,10 +6,13 @@ from dataclasses import dataclass
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 
+from ..config import Settings
 from ..logs import ThrottledWarning, logger
+from ..transfer.background import BackgroundPinning
 from ..transfer.handler import Copy, TransferHandler
 from ..transfer.pages import DevicePages
-from .messages import Orders, Outcome, Report, Reports
+from ..transfer.plain import TorchHandler
+from .messages import POOL_JOB, Orders, Outcome, Report, Reports
 from .ranks import Share
 from .tiers.worker import TierWorker
 
@@ -29,20 +32,38 @@ class WorkerHalf:
         share: Share,
         handler: TransferHandler | None,
         tiers: TierWorker | None,
-        timeout_s: float,
+        settings: Settings,
         clock: Callable[[], float],
     ) -> None:
         self._block_bytes = pages.block_bytes
         self._share = share
         self._handler = handler
         self._tiers = tiers
-        self._timeout_s = timeout_s
+        self._timeout_s = settings.transfer_timeout_s
         self._clock = clock
         self._running: dict[int, _Running] = {}  # In the order of their deadlines.
         self._stalled: set[int] = set()
         self._reports: list[Report] = []
         self._results = KVConnectorTransferResults()
         self._warn = ThrottledWarning()
+        self._pinning: BackgroundPinning | None = None
+        if settings.async_init and handler:
+            self._pinning = BackgroundPinning(handler, settings.async_init_pin_pace)
+        elif settings.async_init:
+            self._reports.append(Report(POOL_JOB, Outcome.DONE))
+
+    def start_pinning(self) -> None:
+        if self._pinning:
+            self._pinning.start()
+
+    def _end_pinning(self, error: Exception | None) -> None:
+        assert self._handler is not None
+        if error is not None:
+            logger.warning("Using slower, plain torch copies for KV: %s.", error)
+            self._handler.shutdown()
+            self._handler = TorchHandler(self._handler.pages, self._handler.pool)
+        self._pinning = None
+        self._reports.append(Report(POOL_JOB, Outcome.DONE))
 
     def start_loads(self, orders: Orders) -> None:
         for job_id, request_id, copies in orders.loads:
@@ -85,9 +106,8 @@ class WorkerHalf:
                 self._results.failed_recving.add(request_id)
 
     def _collect(self) -> None:
-        if not (self._running or self._stalled):
+        if self._handler is None:
             return
-        assert self._handler is not None
         now = self._clock()  # Before the poll: a job that ends meanwhile is not late.
         for job_id, seconds, error in self._handler.poll():
             job = self._running.pop(job_id, None)
@@ -110,12 +130,15 @@ class WorkerHalf:
             )
 
     def take_results(self) -> KVConnectorTransferResults:
-        self._collect()
+        if self._running or self._stalled:
+            self._collect()
         results, self._results = self._results, KVConnectorTransferResults()
         return results
 
     def take_reports(self) -> Reports | None:
         """Follows `take_results`, so that a load's report travels with its result."""
+        if self._pinning and self._pinning.is_done:
+            self._end_pinning(self._pinning.error)
         if self._tiers is not None:
             self._reports += self._tiers.take_reports()
         if not self._reports:
@@ -134,6 +157,8 @@ class WorkerHalf:
 
     def shutdown(self) -> None:
         self.drain()
+        if self._pinning:
+            self._pinning.stop()
         if self._handler is not None:
             self._handler.shutdown()
         # A write that is still under way would seal the emptied frames as good KV.

@@ -10,6 +10,8 @@ from . import record
 from .catalog import Catalog, Entry
 from .tier import Buffer, Record, Tier
 
+# A read is split into jobs, which run side by side, and of which the first can be used alone.
+READ_JOB_BYTES = 16 << 20
 _BATCH_BYTES = 16 << 20
 _BATCH_RECORDS = 256
 

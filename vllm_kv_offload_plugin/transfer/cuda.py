@@ -1,24 +1,27 @@
 """The handler for NVIDIA GPUs."""
 
-import math
-import mmap
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
+from ..logs import logger
 from ..sizes import format_size
 from . import cuda_driver, gather_kernel
 from .gather_kernel import WORD_BYTES
 from .handler import Copy
 from .lanes import LaneHandler
 from .pages import DevicePages
-from .pieces import PieceMap
+from .pieces import PieceMap, Pieces
 from .pool import HostPool
 
-# On an H100 the batch call loads pieces up to this size at only 4-7 GB/s.
-SMALL_PIECE_BYTES = 24 << 10
-# The pool is pinned in ranges, because one very large registration may be refused.
-PINNED_RANGE_BYTES = 16 << 30
+# The batch call's cost for each piece matters only below this. On an H100 it does up to 24 KiB.
+_LARGE_PIECE_BYTES = 256 << 10
+_TRIAL_BYTES = 8 << 20
+_TRIAL_PIECES = 1024
+_TRIAL_ROUNDS = 3
+# The kernel takes multiprocessors from the model, so it has to be clearly faster.
+_KERNEL_GAIN = 1.1
 
 
 class CudaHandler(LaneHandler):
@@ -33,35 +36,64 @@ class CudaHandler(LaneHandler):
         torch.cuda.set_device(pages.device)  # The driver calls need its context.
         self._batch_copy = cuda_driver.BatchCopier()
         self._streams = [torch.cuda.Stream(pages.device) for _ in range(2)]
-        # Ranges start on both a page and a frame, and no piece is merged across their borders.
-        unit = math.lcm(pool.frame_bytes, mmap.PAGESIZE)
-        range_bytes = max(PINNED_RANGE_BYTES // unit, 1) * unit
-        self._map = PieceMap(pages, pool, range_bytes)
+        self._map = PieceMap(pages, pool, pool.span_bytes)
         self._pinned: list[int] = []
-        kernel_reads_pool = self._pin(pool, range_bytes)
-        self._gathered_groups = {
-            group
-            for group, (address, stride, _, offset, size) in enumerate(self._map.templates)
-            if kernel_reads_pool
-            and pages.block_bytes[group] <= SMALL_PIECE_BYTES * len(size)
-            and not ((address | stride | offset | size | pool.frame_bytes) % WORD_BYTES).any()
-        }
+        self._kernel_reads_pool = True
+        self.pages, self.pool = pages, pool
+        try:
+            for span in pool.start_spans:
+                self.pin(span)
+            self._gathered_groups = self._choose_gathered_groups()
+        except BaseException:
+            self._unpin()
+            raise
         super().__init__(pages, pool)
 
-    def _pin(self, pool: HostPool, range_bytes: int) -> bool:
-        kernel_reads_pool = True
+    def pin(self, span: range) -> None:
+        torch.cuda.set_device(self.pages.device)
+        address = self.pool.address + span.start
         try:
-            for offset in range(0, pool.size, range_bytes):
-                size = min(range_bytes, pool.size - offset)
-                kernel_reads_pool &= cuda_driver.pin(pool.address + offset, size)
-                self._pinned.append(pool.address + offset)
+            self._kernel_reads_pool &= cuda_driver.pin(address, len(span))
         except cuda_driver.DriverError as error:
-            self._unpin()
             raise cuda_driver.DriverError(
-                f"pinning {format_size(pool.size)} of host memory failed ({error}). Lower "
+                f"pinning {format_size(self.pool.size)} of host memory failed ({error}). Lower "
                 "cpu_bytes_to_use, or raise the limit on locked memory (ulimit -l)"
             ) from error
-        return kernel_reads_pool
+        self._pinned.append(address)
+
+    def _choose_gathered_groups(self) -> set[int]:
+        """The groups that load faster by the kernel. The crossover differs between GPUs."""
+        piece_bytes = {
+            group: self.pages.block_bytes[group] // len(size) // WORD_BYTES * WORD_BYTES
+            for group, (address, stride, _, offset, size) in enumerate(self._map.templates)
+            if self._kernel_reads_pool
+            and 0 < self.pages.block_bytes[group] < _LARGE_PIECE_BYTES * len(size)
+            and not ((address | stride | offset | size | self.pool.frame_bytes) % WORD_BYTES).any()
+        }
+        winners = set(filter(self._kernel_wins, set(piece_bytes.values())))
+        return {group for group, size in piece_bytes.items() if size in winners}
+
+    def _kernel_wins(self, piece_bytes: int) -> bool:
+        span = max(self.pool.start_spans, key=len)
+        count = min(min(len(span), _TRIAL_BYTES) // piece_bytes, _TRIAL_PIECES)
+        scratch = torch.empty(count * piece_bytes, dtype=torch.uint8, device=self.pages.device)
+        offsets = np.arange(count, dtype=np.int64) * piece_bytes
+        # In opposite orders, or the driver might merge them.
+        pieces = Pieces(
+            scratch.data_ptr() + offsets,
+            self.pool.address + span.start + offsets[::-1],
+            np.full(count, piece_bytes, dtype=np.int64),
+        )
+        kernel_s, batch_s = (
+            min(self._move(gathered, batched, self._fence(), True) for _ in range(_TRIAL_ROUNDS))
+            for gathered, batched in ((pieces, None), (None, pieces))
+        )
+        logger.info(
+            "KV pieces of %s load at %.1f GB/s by kernel, and at %.1f by batch call.",
+            format_size(piece_bytes),
+            *(len(scratch) / seconds / 1e9 for seconds in (kernel_s, batch_s)),
+        )
+        return kernel_s * _KERNEL_GAIN < batch_s
 
     def _unpin(self) -> None:
         while self._pinned:
@@ -74,23 +106,35 @@ class CudaHandler(LaneHandler):
 
     def _copy(self, copies: Sequence[Copy], fence: torch.cuda.Event, to_device: bool) -> float:
         torch.cuda.set_device(self.pages.device)
-        stream = self._streams[to_device]
-        gathered_groups = self._gathered_groups if to_device else ()
+        gathered_groups = self._gathered_groups if to_device and self._kernel_reads_pool else ()
         gathered = [copy for copy in copies if copy.group in gathered_groups]
         batched = [copy for copy in copies if copy.group not in gathered_groups]
+        return self._move(
+            self._map.pieces(gathered) if gathered else None,
+            self._map.pieces(batched) if batched else None,
+            fence,
+            to_device,
+        )
+
+    def _move(
+        self,
+        gathered: Pieces | None,
+        batched: Pieces | None,
+        fence: torch.cuda.Event,
+        to_device: bool,
+    ) -> float:
+        stream = self._streams[to_device]
         start = torch.cuda.Event(enable_timing=True)
         # A blocking event lets this thread sleep, where the default would spin on a core.
         end = torch.cuda.Event(enable_timing=True, blocking=True)
-        gathered_pieces = self._map.pieces(gathered) if gathered else None
-        batched_pieces = self._map.pieces(batched).oriented(to_device) if batched else None
         stream.wait_event(fence)
         start.record(stream)
         try:
-            if gathered_pieces:
+            if gathered:
                 with torch.cuda.stream(stream):
-                    gather_kernel.launch(gathered_pieces, self.pages.device)
-            if batched_pieces:
-                self._batch_copy(*batched_pieces, stream.cuda_stream)
+                    gather_kernel.launch(gathered, self.pages.device)
+            if batched:
+                self._batch_copy(*batched.oriented(to_device), stream.cuda_stream)
         finally:
             end.record(stream)
             end.synchronize()

@@ -47,5 +47,12 @@ class TransferHandler(ABC):
     def poll(self) -> list[CopyResult]:
         """The jobs that have ended since the last call. Never blocks."""
 
+    def pin(self, span: range) -> None:  # noqa: B027
+        """Make one of `pool.deferred_spans` ready for copies, as `__init__` did `start_spans`.
+
+        This alone is called on another thread, while no job runs. If it raises, the plain torch
+        handler takes over.
+        """
+
     def shutdown(self) -> None:  # noqa: B027
         """Free threads and driver resources."""

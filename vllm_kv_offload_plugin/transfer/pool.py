@@ -1,6 +1,7 @@
 """A worker's share of host RAM."""
 
 import fcntl
+import math
 import mmap
 import os
 from collections.abc import Iterator, Sequence
@@ -9,6 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+
+# One very large registration may be refused.
+SPAN_BYTES = 16 << 30
+# Pinning this much holds up the engine for some tens of milliseconds.
+DEFERRED_SPAN_BYTES = 128 << 20
 
 
 class SharedFile(NamedTuple):
@@ -38,6 +44,9 @@ class HostPool:
     """`frames` is a uint8 tensor of shape `[frame count, frame bytes]`, mapped at just that size.
 
     A block of group `g` fills `block_frames[g]` frames in order, the last maybe in part.
+
+    It is claimed and pinned in spans of bytes, which start on both a page and a frame.
+    `deferred_spans` follow while the engine serves, and `start_spans` are the others.
     """
 
     def __init__(
@@ -46,6 +55,8 @@ class HostPool:
         frame_bytes: int,
         block_frames: Sequence[int],
         shared_fd: int | None = None,
+        *,
+        defers: bool = False,
     ) -> None:
         """Takes over `shared_fd`, an open `SharedFile` that other workers map too."""
         self.frame_bytes = frame_bytes
@@ -63,11 +74,22 @@ class HostPool:
         self.array = np.frombuffer(self._map, dtype=np.uint8)
         self.frames = torch.from_numpy(self.array).view(frame_count, frame_bytes)
         self.address = self.frames.data_ptr()
+        unit = math.lcm(frame_bytes, mmap.PAGESIZE)
+        self.span_bytes = max((DEFERRED_SPAN_BYTES if defers else SPAN_BYTES) // unit, 1) * unit
+        spans = [
+            range(start, min(start + self.span_bytes, self.size))
+            for start in range(0, self.size, self.span_bytes)
+        ]
+        # The checks at start use the last frames.
+        needed = max(self.span_bytes, max(block_frames) * frame_bytes)
+        self.deferred_spans = [s for s in spans if defers and s.stop <= self.size - needed]
+        self.start_spans = spans[len(self.deferred_spans) :]
 
-    def populate(self) -> None:
-        """Claim every page now, so that a shortage shows at start and not under load."""
+    def populate(self, span: range | None = None) -> None:
+        """Claim the pages of `span` or of `start_spans`, so that a shortage shows early."""
+        span = span or range(self.start_spans[0].start, self.size)
         with self.exclusive():
-            self.frames.view(-1)[:: mmap.PAGESIZE].zero_()
+            self.frames.view(-1)[span.start : span.stop : mmap.PAGESIZE].zero_()
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:

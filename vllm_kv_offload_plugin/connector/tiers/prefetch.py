@@ -10,14 +10,13 @@ from ...cache.costs import Rate, is_load_too_slow
 from ...cache.host_cache import Slots
 from ...cache.lookup import Answer, longest_expected
 from ...cache.manager import OffloadingManager
+from ...storage.mover import READ_JOB_BYTES
 from ...storage.probe import Holdings
 from .. import metrics
 from ..requests import Tracked, may_load_from
 from .orders import Probe, Read
 from .state import TierBoard, TierJob, TierState, adapter_of, part_of
 
-# A read is split into jobs, which run side by side, and of which the first can be used alone.
-_JOB_BYTES = 16 << 20
 _MOST_JOBS = 64
 # Queued requests may take this share of RAM. The rest is for those that run.
 _QUEUED_SHARE = 0.5
@@ -58,7 +57,7 @@ class Prefetches:
         self._layout = board.shared.model.layout
         self._tiers = [tier for tier in board.tiers if tier.reads]
         self._prefill_rate = prefill_rate
-        self._job_frames = max(_JOB_BYTES // frame_bytes, 1)
+        self._job_frames = max(READ_JOB_BYTES // frame_bytes, 1)
         self._all: dict[ReqContext, _Prefetch] = {}
         self._new: dict[_Prefetch, None] = {}
         self._awaiting_room: dict[_Prefetch, None] = {}

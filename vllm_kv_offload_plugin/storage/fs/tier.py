@@ -131,7 +131,8 @@ class FsTier(Tier):
                     os.unlink(path)
 
     def delete(self, keys: Sequence[bytes]) -> None:
-        self._prepared().delete(keys)
+        with suppress(FileNotFoundError):  # No folder, so no record either.
+            Space(self._folder, max_bytes=0).delete(keys)
 
     def close(self) -> None:
         if self._checker is not None:

@@ -1,0 +1,75 @@
+"""The tiers that a command's argument names: a folder, a URL, or those of a config."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import parse_qsl, urlsplit
+
+from ..config import ConfigError
+from ..storage import create_tiers, label
+from ..storage.health import describe
+from ..storage.tier import Tier
+from .config_file import connectors_in, is_inline, read_config
+from .errors import UsageError
+
+HELP = "a root_dir, valkey://HOST, s3://BUCKET/PREFIX[?endpoint=URL], or a config with tiers"
+
+
+class Target(NamedTuple):
+    name: str
+    tier: Tier
+
+    @contextmanager
+    def reporting_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (ConfigError, UsageError) as error:
+            raise UsageError(str(error)) from None
+        except Exception as error:  # Each client has kinds of its own.
+            cause = describe(error, self.tier.secrets).rstrip(".")
+            raise UsageError(f"Tier {self.name} failed: {cause}.") from None
+
+    @contextmanager
+    def opened(self) -> Iterator[Tier]:
+        with self.reporting_errors():
+            try:
+                self.tier.open()
+                yield self.tier
+            finally:
+                self.tier.close()
+
+
+def tiers_of(text: str, **overrides: Any) -> list[Target]:
+    entries = _entries(text)
+    try:
+        tiers = create_tiers([entry | overrides for entry in entries])
+    except ConfigError as error:
+        raise UsageError(str(error)) from None
+    return [Target(label(position, tier), tier) for position, tier in enumerate(tiers)]
+
+
+def _entries(text: str) -> list[dict[str, Any]]:
+    if not is_inline(text):
+        if text.startswith("s3://"):
+            url = urlsplit(text)
+            prefix = {"prefix": url.path} if url.path.strip("/") else {}
+            return [{"type": "s3", "bucket": url.netloc, **prefix, **dict(parse_qsl(url.query))}]
+        if "://" in text:
+            return [{"type": "valkey", "url": text}]
+        if (folder := Path(text).expanduser()).is_dir():
+            root = folder.parent if folder.name == "kv-offload-v1" else folder
+            return [{"type": "fs", "root_dir": str(root)}]
+        if text != "-" and not folder.exists():
+            raise UsageError(f"There is no folder or file {text}. Give {HELP}.")
+    config = read_config(text)
+    entries = []
+    for connector in connectors_in(config):
+        extra = connector.get("kv_connector_extra_config", {})
+        tiers = [extra] if "type" in extra else extra.get("secondary_tiers", [])
+        if not isinstance(tiers, list) or not all(isinstance(tier, dict) for tier in tiers):
+            raise UsageError("secondary_tiers must be a list of objects.")
+        entries += tiers
+    if not entries:
+        raise UsageError(f"The config has no secondary_tiers. Give {HELP}.")
+    return entries

@@ -1,0 +1,94 @@
+"""Moves one long prompt to a tier and back by the code that a worker runs, checksums included."""
+
+import mmap
+import os
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import count
+
+import numpy as np
+
+from ..cache.groups import Kind, KVGroup, KVLayout
+from ..cache.keys import Keys
+from .catalog import Catalog, Namespace, span_chunks
+from .mover import READ_JOB_BYTES, Mover, Part, Progress
+from .runner import Lane, TierRunner, Work
+from .tier import Tier
+
+_TIMEOUT_S = 120.0
+_POLL_S = 0.001
+_WRITERS = 4
+
+
+class TierBench:
+    """`read` and `write` return GB/s, and raise OSError unless every byte was moved."""
+
+    def __init__(self, tier: Tier, chunk_bytes: int, size: int, chunk_tokens: int = 16) -> None:
+        self._tier = tier
+        self._layout = KVLayout((KVGroup(0, Kind.FULL, chunk_tokens),), chunk_tokens)
+        self._span = span_chunks(self._layout, tier.record_tokens)
+        self._chunks = range(max(size // chunk_bytes, 1))
+        self._chunk_bytes = chunk_bytes
+        memory = mmap.mmap(-1, len(self._chunks) * chunk_bytes, flags=mmap.MAP_PRIVATE)
+        with suppress(OSError):  # As the pool does.
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        self.pool = np.frombuffer(memory, np.uint8)
+        self.pool.reshape(-1, chunk_bytes)[:] = np.frombuffer(os.urandom(chunk_bytes), np.uint8)
+        self._mover = Mover(self.pool, chunk_bytes, [1], [chunk_bytes])
+        self._job_ids = count()
+        self._catalog: Catalog | None = None
+        self._runner = TierRunner(tier, tier.settings.type, time.monotonic)
+        self._runner.open()
+
+    def write(self) -> float:
+        """Under new keys, in place of the last ones."""
+        self._delete()
+        keys = Keys([os.urandom(32) for _ in self._chunks])
+        catalog = self._catalog = Catalog(
+            self._layout, self._span, Namespace(bytes(32), b""), b"", keys
+        )
+        write = partial(self._mover.write, self._tier, catalog)
+        parts = self._parts(len(self.pool) // _WRITERS)
+        rate, done = self._run(Lane.WRITE, [partial(write, [p], time.time_ns()) for p in parts])
+        if any(progress.dropped_records for progress in done):
+            raise OSError("it had no room for the benchmark's records")
+        return rate
+
+    def read(self) -> float:
+        assert self._catalog is not None
+        read = partial(self._mover.read, self._tier, self._catalog)
+        rate, done = self._run(Lane.READ, [partial(read, p) for p in self._parts(READ_JOB_BYTES)])
+        if sum(progress.blocks for progress in done) != len(self._chunks):
+            raise OSError("it lost or damaged some of the benchmark's records")
+        return rate
+
+    def _parts(self, size: int) -> list[Part]:
+        step = max(size // self._chunk_bytes // self._span, 1) * self._span
+        stretches = [self._chunks[first : first + step] for first in self._chunks[::step]]
+        return [Part(0, blocks, blocks, self._chunks) for blocks in stretches]
+
+    def _run(self, lane: Lane, jobs: Sequence[Work]) -> tuple[float, list[Progress]]:
+        started = time.perf_counter()
+        for job in jobs:
+            self._runner.submit(next(self._job_ids), lane, job, _TIMEOUT_S)
+        done: list[Progress] = []
+        while len(done) < len(jobs):
+            time.sleep(_POLL_S)
+            for ending in self._runner.poll():
+                if not ending.success:
+                    raise OSError(f"a {lane.value} failed")
+                done.append(ending.progress)
+        return len(self.pool) / (time.perf_counter() - started) / 1e9, done
+
+    def _delete(self) -> None:
+        if catalog := self._catalog:
+            self._catalog = None
+            self._tier.delete([e.key for e in catalog.entries(0, self._chunks, self._chunks)])
+
+    def close(self) -> None:
+        try:
+            self._delete()
+        finally:
+            self._runner.close(time.monotonic() + _TIMEOUT_S)
