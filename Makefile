@@ -12,12 +12,12 @@ PYTEST := pytest -q --numprocesses 2 --dist loadfile
 
 define install
 	uv venv --quiet --allow-existing --python '>=3.11,<3.15' $(@D)
-	uv pip install --quiet --python $(@D) 'vllm==$(1).*' -e '.[valkey,s3,plot]' -e examples/cpu-platform \
-		--group test --group lint
+	uv pip install --quiet --python $(@D) 'vllm==$(1).*' -e '.[valkey,s3,plot]' \
+		-e examples/cpu-platform -e examples/extension --group test --group lint
 	touch $@
 endef
 
-.PHONY: demo test quick lint soak mutants servers bench-tiers bench-hits
+.PHONY: demo test quick lint soak mutants servers installs bench bench-tiers bench-hits
 
 demo: $(ENV)
 	$(BIN)/python examples/demo.py
@@ -42,6 +42,12 @@ soak: $(ENV)
 mutants: $(ENV)
 	$(BIN)/python -m tests.simulation --mutants
 
+installs: $(ENV)
+	$(BIN)/pytest -q tests/engine/test_install.py --all-installs
+
+bench: $(ENV)
+	$(BIN)/python -m benchmarks
+
 bench-tiers: $(ENV) servers
 	$(BIN)/python -m benchmarks.tiers
 
@@ -49,13 +55,13 @@ bench-hits: $(ENV)
 	$(BIN)/python -m benchmarks.hits hybrids
 
 servers:
-	@test -x $(SERVERS)/bin/weed || \
+	@test -x $(SERVERS)/bin/weed -a -x $(SERVERS)/bin/prometheus || \
 		micromamba create --quiet --yes --prefix $(abspath $(SERVERS)) --override-channels \
-			--channel conda-forge valkey-server seaweedfs || \
-		echo "Without micromamba, tests that need valkey-server or weed on PATH are skipped."
+			--channel conda-forge valkey-server seaweedfs prometheus || \
+		echo "Without micromamba, tests that need valkey-server, weed or prometheus on PATH are skipped."
 
-$(ENV): pyproject.toml examples/cpu-platform/pyproject.toml
+$(ENV): pyproject.toml $(wildcard examples/*/pyproject.toml)
 	$(call install,0.35)
 
-$(OLD_ENV): pyproject.toml examples/cpu-platform/pyproject.toml
+$(OLD_ENV): pyproject.toml $(wildcard examples/*/pyproject.toml)
 	$(call install,0.34)

@@ -19,6 +19,10 @@ if find_spec("hypothesis"):
     settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all-installs", action="store_true", help="the sdist and a git URL too")
+
+
 @pytest.fixture
 def logged():
     """The plugin's log messages. vLLM stops them from reaching `caplog`."""

@@ -2,10 +2,11 @@
 
 import difflib
 from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
+from . import migration
 from .sizes import parse_size
 
 
@@ -21,6 +22,7 @@ def _not_a_bool(value: object) -> object:
 
 Size = Annotated[int, BeforeValidator(parse_size)]
 Count = Annotated[int, BeforeValidator(_not_a_bool)]
+AccessMode = Literal["readwrite", "read", "write"]
 Priority = Annotated[Count, Field(ge=-16, le=16)]
 Seconds = Annotated[float, BeforeValidator(_not_a_bool), Field(allow_inf_nan=False)]
 
@@ -30,10 +32,21 @@ class StrictSettings(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
 
+    _no_effect: ClassVar[Mapping[str, str]] = {}
+    _refused: ClassVar[Mapping[str, str]] = {}
+
+    @classmethod
+    def _ignored(cls, values: Mapping[str, Any]) -> dict[str, str]:
+        """The keys of `values` that are accepted but do nothing, and why."""
+        return {
+            k: why for k, why in cls._no_effect.items() if k in values and k not in cls.model_fields
+        }
+
     @classmethod
     def parse(cls, values: Mapping[str, Any], where: str = "kv_connector_extra_config") -> Self:
+        ignored = cls._ignored(values)
         try:
-            return cls.model_validate(values)
+            return cls.model_validate({k: v for k, v in values.items() if k not in ignored})
         except ValidationError as error:
             problems = " ".join(cls._explain(problem) for problem in error.errors())
             raise ConfigError(f"Bad {where}: {problems}") from None
@@ -42,6 +55,8 @@ class StrictSettings(BaseModel):
     def _explain(cls, problem: Mapping[str, Any]) -> str:
         name = ".".join(map(str, problem["loc"]))
         if problem["type"] == "extra_forbidden":
+            if name in cls._refused:
+                return f"{name!r} is not supported. {cls._refused[name]}."
             if nearest := difflib.get_close_matches(name, cls.model_fields, n=1):
                 return f"{name!r} is not a setting. Did you mean {nearest[0]!r}?"
             return f"{name!r} is not a setting. The settings are: {', '.join(cls.model_fields)}."
@@ -53,6 +68,9 @@ class StrictSettings(BaseModel):
 
 class Settings(StrictSettings):
     """See docs/configuration.md."""
+
+    _no_effect = migration.NO_EFFECT
+    _refused = migration.REFUSED
 
     cpu_bytes_to_use: Size = Field(description='the host RAM to use, such as "64GiB"')
     blocks_per_chunk: Count | None = Field(None, ge=1)
@@ -67,6 +85,9 @@ class Settings(StrictSettings):
     store_threshold: Count = Field(0, ge=0)
     max_tracker_size: Count = Field(64_000, ge=1)
     offload_prompt_only: bool = False
+    access_mode: AccessMode = "readwrite"
+    allow_explain: bool = False
+    self_describing_kv_events: bool = False
     lookup_timeout_s: Seconds = Field(5.0, ge=0)
     transfer_timeout_s: Seconds = Field(30.0, gt=0)
     async_init: bool = False
@@ -78,6 +99,13 @@ class Settings(StrictSettings):
     spec_name: str = "CPUOffloadingSpec"
     spec_module_path: str | None = Field(None, min_length=1)
     spec_options: dict[str, Any] = Field(default_factory=dict)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_spec(cls, values: dict[str, Any]) -> dict[str, Any]:
+        if fix := migration.REFUSED_SPECS.get(name := str(values.get("spec_name"))):
+            raise ValueError(f"spec_name {name!r} is not supported. {fix}")
+        return values
 
     @model_validator(mode="after")
     def _fit_together(self) -> Self:

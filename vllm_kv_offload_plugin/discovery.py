@@ -29,7 +29,10 @@ class ExtensionPoint(Generic[T]):
                 f"vLLM, and that {self.module_setting}, if set, names a module that defines it."
             ) from error
         if not (isinstance(found, type) and issubclass(found, self.base)):
-            raise ConfigError(f"{chosen} must be a subclass of {self.base.__name__}.")
+            raise ConfigError(
+                f"{chosen} must be a subclass of {self.base.__name__}, from {__package__}. A class "
+                "for vLLM's own connector has to be ported: see docs/extending.md."
+            )
         return cast(type[T], found)
 
     def _load(self, name: str, module_path: str | None) -> object:

@@ -44,7 +44,7 @@ class OffloadingSpec:
 
 _SPECS = ExtensionPoint(
     base=OffloadingSpec,
-    built_in={"CPUOffloadingSpec": OffloadingSpec},
+    built_in={"CPUOffloadingSpec": OffloadingSpec, "TieringOffloadingSpec": OffloadingSpec},
     entry_point_group="vllm_kv_offload_plugin.specs",
     name_setting="spec_name",
     module_setting="spec_module_path",

@@ -1,22 +1,11 @@
 """A small cache, whose prompts are strings or lists."""
 
-import hashlib
-
 from vllm_kv_offload_plugin.cache.context import ReqContext
 from vllm_kv_offload_plugin.cache.groups import Kind, KVGroup, KVLayout
 from vllm_kv_offload_plugin.cache.host_cache import HostCache
-from vllm_kv_offload_plugin.cache.keys import Keys
 from vllm_kv_offload_plugin.cache.policies import POLICIES
 from vllm_kv_offload_plugin.cache.replay import Replay
-
-
-def keys_of(chunks):
-    """Each item, such as a letter, is a chunk of one token."""
-    keys, key = [], b""
-    for chunk in chunks:
-        key = hashlib.blake2b(key + repr(chunk).encode(), digest_size=8).digest()
-        keys.append(key)
-    return Keys(keys)
+from vllm_kv_offload_plugin.testing.policies import keys_of
 
 
 class Driver(Replay):

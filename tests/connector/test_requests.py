@@ -4,10 +4,11 @@ import json
 
 import pytest
 
-from vllm_kv_offload_plugin import Policy
+from vllm_kv_offload_plugin import OffloadingManager, Policy
 from vllm_kv_offload_plugin.cli import main
 from vllm_kv_offload_plugin.config import ConfigError
 
+from ..simulation.copies import SimulatedSpec
 from ..simulation.model import Script
 from .scripts import ask, next_turn
 from .test_tiers import from_tiers
@@ -156,3 +157,17 @@ def test_a_trace_stops_at_its_limit_with_a_whole_line(start, tmp_path):
 def test_a_trace_that_cannot_be_written_stops_the_start(start, tmp_path):
     with pytest.raises(ConfigError, match="record_trace can't be written"):
         start("full", settings={"record_trace": str(tmp_path)})
+
+
+def test_a_specs_own_manager_sees_each_request_end(start, mocker):
+    finished = []
+
+    class Manager(OffloadingManager):
+        def request_finished(self, context):
+            finished.append(context.req_id)
+            super().request_finished(context)
+
+    mocker.patch.object(SimulatedSpec, "create_manager", lambda _, *args: Manager(*args))
+    world = start("full")
+    assert [world.serve(ask(50)) for _ in range(2)] == [0, 48]
+    assert finished == list(world.requests)

@@ -21,7 +21,7 @@ def test_full_pool_of_unequal_pages_is_nearly_all_kv(start, widths):
         world.serve(ask(9 + seed % 3 * 8, seed))
     cache = world.halves[0].shared.cache
     blocks = [stored_frames(cache, g) // cache.shapes[g].block_frames for g in range(2)]
-    assert cache.index.evicted_chunks > 0
+    assert world.total("cpu_chunk_evictions/false") > 0
     assert blocks[0] * sizes[0] + blocks[1] * sizes[1] >= 0.95 * budget
 
 
@@ -41,7 +41,7 @@ def test_many_short_and_few_long_chats_leave_nothing_unresumable(start, kind, po
         world.serve(first)
         assert world.serve(next_turn(first)) == (first.prompt_length + 9) // 8 * 8
         assert not unresumable_runs(world.halves[0].shared.cache)
-    assert world.halves[0].shared.cache.index.evicted_chunks > 0
+    assert world.total("cpu_chunk_evictions/false") > 0
 
 
 @pytest.mark.parametrize("groups", [("full",), ("window", "full"), ("mamba", "full")], ids="+".join)

@@ -18,6 +18,7 @@ import psutil
 from ..servers import free_port, wait_until
 
 BLOCK_TOKENS = {"full": 32, "swa": 32, "mamba": 64}  # vLLM grows a block to hold a Mamba state.
+LENGTHS = (383, 384, 385, 700, 1025)
 _ROOT = Path(__file__).parents[2]
 _ENGINE_ARGS = {
     "enforce_eager": True,
@@ -39,6 +40,11 @@ class Overwriter:
         for cache in self.model_runner.kv_caches:
             for tensor in [cache] if isinstance(cache, torch.Tensor) else cache:
                 torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).fill_(0x41)
+
+    def handler_name(self):
+        from vllm.distributed.kv_transfer import get_kv_transfer_group
+
+        return get_kv_transfer_group().get_handshake_metadata().handler
 
     def change_one_weight(self):
         name = "model.layers.0.self_attn.qkv_proj.weight"
@@ -122,6 +128,12 @@ class Engine:
         self.wipe_device()
         assert self.ask(tokens) == (cold.tokens, loaded)
 
+    def assert_one_token_requests_lose_no_store(self):
+        prompts = [prompt(385, f"short {n}") for n in range(6)]
+        cold = [self.ask(tokens, 1).tokens for tokens in prompts]
+        self.wipe_device()
+        assert [self.ask(tokens, 1) for tokens in prompts] == [(tokens, 384) for tokens in cold]
+
 
 @contextmanager
 def engine(model, config=None, **args):
@@ -147,8 +159,9 @@ class Server:
         with urlopen(request, timeout=120) as response:
             return json.loads(response.read() or "null")
 
-    def complete(self, tokens, output_tokens=8):
+    def complete(self, tokens, output_tokens=8, **params):
         body = {"prompt": tokens, "max_tokens": output_tokens, "temperature": 0}
+        body |= {"kv_transfer_params": params} if params else {}
         return self.post("/v1/completions", body | {"ignore_eos": True, "return_token_ids": True})
 
     def ask(self, tokens, output_tokens=8):

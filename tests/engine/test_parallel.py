@@ -1,8 +1,6 @@
 import pytest
 
-from .harness import engine, last_usable
-
-LENGTHS = [383, 384, 385, 700, 1025]
+from .harness import LENGTHS, engine, last_usable
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import pytest
 
-from .harness import BLOCK_TOKENS, engine, last_usable, prompt
+from .harness import BLOCK_TOKENS, LENGTHS, engine, last_usable, prompt
 
 
 @pytest.fixture(scope="module", params=["full", "swa", "mamba"])
@@ -16,7 +16,7 @@ def llm(models, kind):
         yield running
 
 
-@pytest.mark.parametrize("length", [383, 384, 385, 700, 1025])
+@pytest.mark.parametrize("length", LENGTHS)
 def test_prompt_reloads_to_its_last_usable_block(llm, kind, length):
     llm.assert_reloads(length, last_usable(length, BLOCK_TOKENS[kind]))
 
@@ -41,11 +41,8 @@ def test_third_prompt_resumes_where_two_forked(llm):
     assert llm.ask(third) == (cold, 512)
 
 
-def test_one_token_requests_back_to_back_lose_no_store(llm, kind):
-    prompts = [prompt(385, f"short {n}") for n in range(6)]
-    cold = [llm.ask(tokens, 1).tokens for tokens in prompts]
-    llm.wipe_device()
-    assert [llm.ask(tokens, 1) for tokens in prompts] == [(tokens, 384) for tokens in cold]
+def test_one_token_requests_back_to_back_lose_no_store(llm):
+    llm.assert_one_token_requests_lose_no_store()
 
 
 def test_limits_of_one_request(llm, kind):

@@ -13,6 +13,10 @@ from .harness import engine, prompt, transfer_config
 PROMPTS = {name: prompt(700, name) for name in ("first", "valkey", "s3", "damage", "update")}
 
 
+def is_label(file):
+    return file.stem.endswith("0" * 48)
+
+
 @pytest.fixture(scope="module")
 def shared(models, tmp_path_factory):
     from valkey import Valkey
@@ -33,7 +37,7 @@ def shared(models, tmp_path_factory):
                 before = set(folder.rglob("*.kv"))
                 state.cold[name] = first.ask(PROMPTS[name]).tokens
                 time.sleep(1)
-                files = set(folder.rglob("*.kv")) - before
+                files = {file for file in set(folder.rglob("*.kv")) - before if not is_label(file)}
                 state.files[name] = sorted(files, key=lambda file: -file.stat().st_mtime_ns)
                 assert len(files) == 22, "a prompt and its answer were not on disk within a second"
                 assert all(state.valkey.exists(f"kv-offload:{file.stem}") for file in files)

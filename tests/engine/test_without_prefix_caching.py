@@ -1,17 +1,12 @@
 """The device's own prefix cache is off. These engines also try the other ways to plug in."""
 
-import pytest
-
-from .harness import engine, last_usable, prompt, transfer_config
+from .harness import LENGTHS, engine, last_usable, prompt, transfer_config
 
 
 def assert_everything_reloads(llm):
-    for length in (383, 384, 385, 700, 1025):
+    for length in LENGTHS:
         llm.assert_reloads(length, last_usable(length, 32))
-    prompts = [prompt(385, f"short {n}") for n in range(6)]
-    cold = [llm.ask(tokens, 1).tokens for tokens in prompts]
-    llm.wipe_device()
-    assert [llm.ask(tokens, 1) for tokens in prompts] == [(tokens, 384) for tokens in cold]
+    llm.assert_one_token_requests_lose_no_store()
 
 
 def test_sliding_window_by_module_path(models):
@@ -23,23 +18,16 @@ def test_sliding_window_by_module_path(models):
         assert_everything_reloads(llm)
 
 
-@pytest.fixture
-def vendor_package(tmp_path, monkeypatch):
-    """An installed distribution whose entry point names a spec."""
-    info = tmp_path / "vendor-1.0.dist-info"
-    info.mkdir()
-    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: vendor\nVersion: 1.0\n")
-    (info / "entry_points.txt").write_text(
-        "[vllm_kv_offload_plugin.specs]\nvendor = tests.engine.vendor_spec:VendorSpec\n"
+def test_full_attention_with_the_example_extensions(models, tmp_path):
+    tier = {"type": "sqlite", "path": str(tmp_path / "kv.db")}
+    config = transfer_config(
+        spec_name="acme",
+        eviction_policy="oldest_first",
+        secondary_tiers=[tier],
+        load_or_recompute=False,
     )
-    monkeypatch.syspath_prepend(tmp_path)
-
-
-def test_full_attention_with_a_spec_picked_by_name(models, vendor_package, tmp_path):
-    journal = tmp_path / "journal"
-    config = transfer_config(spec_name="vendor", spec_options={"journal": str(journal)})
     with engine(models / "full", config, enable_prefix_caching=False) as llm:
+        assert llm.llm.collective_rpc("handler_name") == ["AcmeHandler"]
         assert_everything_reloads(llm)
-    events = journal.read_text().split()
-    assert events.count("load") == 1 + 11  # One is the proof at start.
-    assert events.count("finished") == 22
+        llm.empty_ram()
+        assert llm.ask(prompt(700, "reload")).cached == 672

@@ -1,8 +1,11 @@
 """What must hold after every step, and at the end."""
 
+from vllm.v1.core.kv_cache_utils import maybe_convert_block_hash
+
+from vllm_kv_offload_plugin.cache.tree import HIT, LOOSE
 from vllm_kv_offload_plugin.connector.tiers.prefetch import _ReadJob
 
-from ..cache.invariants import check_cache, check_idle_cache
+from ..cache.invariants import check_cache, check_idle_cache, runs_of
 
 
 def _workers(world):
@@ -29,6 +32,23 @@ def check_step(world):
         live = {i for i, r in world.scheduler.requests.items() if not r.is_finished()}
         assert half._requests.keys() == live
         assert {source.owner.req_id for source in shared.pins._pinned} <= live
+        for tracked in half._requests.values():
+            if tracked.is_counted:
+                outcome = tracked.outcome
+                counts = [*outcome.hits.values(), *outcome.misses.values()]
+                assert min(counts) > 0
+                assert outcome.device + sum(counts) == tracked.request.num_prompt_tokens
+
+
+def _announced_by(half):
+    """The chunks in RAM whose last block can be loaded, as (group, hash)."""
+    return {
+        (half.shared.model.vllm_group_ids[group], maybe_convert_block_hash(key))
+        for run in runs_of(half.shared.cache)
+        for group, shelf in enumerate(run.shelves)
+        for chunk, key in enumerate(run.keys_between(run.start, run.start + run.resident))
+        if shelf.states[(chunk + 1) * shelf.shape.chunk_blocks - 1] in (HIT, LOOSE)
+    }
 
 
 def check_drained(world):
@@ -60,4 +80,6 @@ def check_empty(world):
     for worker in _workers(world):
         assert not (worker._running or worker._stalled or worker._reports)
         assert not worker._tiers or all(runner.is_idle for runner in worker._tiers._runners)
+    if world.s.events and len(world.halves) == 1:
+        assert world.subscriber.chunks("CPU") == _announced_by(*world.halves)
     assert not world._aggregator._recv_remaining_count

@@ -32,7 +32,7 @@ _PROBES = {
     "pins gave way": (Pins, "watch_all", lambda result, *_: result),
     "Mamba state stored": (Stores, "_state", lambda result, *_: result),
     "Mamba state gone": (Stores, "_state", lambda result, *_: not result),
-    "eviction": (Index, "make_room", lambda _, index, *args: index.evicted_chunks),
+    "eviction": (Index, "make_room", lambda _, index, *args: any(index.evicted_chunks)),
     "no room for a store": (OffloadingManager, "_reserve", lambda result, *_: result is None),
     "tier read verified": (_ReadJob, "finish", lambda _, job, ok: ok and job.size),
     "bad record": (record, "is_intact", lambda intact, *_: not intact),

@@ -22,6 +22,11 @@ def scenario_of(seed, rng):
     scenario = draw(rng)
     draw_tiers(random.Random(f"tiers {seed}"), scenario)
     draw_policy(random.Random(f"policy {seed}"), scenario)
+    if random.Random(f"events {seed}").random() < 0.2:
+        scenario.events = True
+        scenario.settings["self_describing_kv_events"] = bool(seed % 2)
+        for tier in scenario.tiers:
+            tier["enable_kv_events"] = True
     return scenario
 
 

@@ -46,6 +46,7 @@ class Scenario:
     prefix_caching: bool = True
     dense_retention: bool = False
     priority: bool = False
+    events: bool = False
     batch_tokens: int = 256
     max_running: int = 16
     inflight_loads: int | None = None

@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 
 import torch
-from vllm.config import KVTransferConfig, ModelConfig, VllmConfig
+from vllm.config import KVEventsConfig, KVTransferConfig, ModelConfig, VllmConfig
 from vllm.utils.hashing import sha256
 from vllm.v1 import kv_cache_interface as specs
 from vllm.v1.core import single_type_kv_cache_manager as managers
@@ -77,6 +77,7 @@ def vllm_config(s, settings):
             pipeline_parallel_size=s.pp,
             world_size=s.tp * s.pp,
         ),
+        kv_events_config=KVEventsConfig(enable_kv_cache_events=s.events, publisher="null"),
         kv_transfer_config=_transfer_config(s, settings),
         num_speculative_tokens=s.drafts,
         num_scheduled_spec_tokens=s.drafts,

@@ -32,6 +32,7 @@ from vllm_kv_offload_plugin.storage import runner
 from vllm_kv_offload_plugin.storage.adapters import AdapterFingerprints
 from vllm_kv_offload_plugin.storage.catalog import Namespace
 
+from ..subscriber import Subscriber
 from . import invariants, vllm_setup
 from .copies import Timeline
 from .model import Device, Model
@@ -115,7 +116,7 @@ class World:
         self.started = self.is_shut_down = False
         self.starting = threading.local()
         self.scripts, self.requests, self.hits, self.errors = {}, {}, {}, []
-        self.metrics = {}
+        self.metrics, self.replies, self.subscriber = {}, {}, Subscriber()
         self.in_flight = deque()
         self._handed_out = []
         self._waiting_since = {}
@@ -173,6 +174,7 @@ class World:
             kv_config.hash_block_size,
             **{"collect_stats" if compat.RELEASE == "0.35" else "log_stats": True},
         )
+        self.scheduler.kv_event_publisher = self.subscriber
         self.pool = self.scheduler.kv_cache_manager.block_pool
         self._hasher = get_request_block_hasher(kv_config.hash_block_size, sha256, s.lookahead)
         self.model = Model(
@@ -351,6 +353,7 @@ class World:
             if stats and not self.s.multi:
                 self.metrics = Stats(self.metrics).aggregate(Stats(stats)).data
         replies = [reply for outputs in by_client.values() for reply in outputs.outputs]
+        self.replies |= {reply.request_id: reply.kv_transfer_params for reply in replies}
         self.errors += [r.request_id for r in replies if str(r.finish_reason) == "error"]
         if self.s.drafts and not self.s.async_scheduling:
             ids = [reply.request_id for reply in replies if reply.new_token_ids]

@@ -18,9 +18,9 @@ from vllm_kv_offload_plugin import Record
 from vllm_kv_offload_plugin.config import ConfigError
 from vllm_kv_offload_plugin.storage.fs import ledger, space
 from vllm_kv_offload_plugin.storage.fs.folder import Folder
+from vllm_kv_offload_plugin.testing.tiers import TierContract, open_tier, read_back, record
 
 from ..servers import wait_until
-from .contract import TierContract, open_tier, read_back, record
 
 MIB = 1 << 20
 

@@ -13,8 +13,7 @@ from vllm_kv_offload_plugin.storage import record
 from vllm_kv_offload_plugin.storage.catalog import Catalog, Namespace
 from vllm_kv_offload_plugin.storage.fs import ledger
 from vllm_kv_offload_plugin.storage.mover import Mover, Part, Progress
-
-from .contract import open_tier
+from vllm_kv_offload_plugin.testing.tiers import open_tier
 
 KEY, PAYLOAD = bytes(range(32)), bytes(range(200))
 SEALED = Record(KEY, record.seal(KEY, [np.frombuffer(PAYLOAD, np.uint8)])).to_bytes()

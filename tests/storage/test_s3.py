@@ -1,9 +1,9 @@
 import pytest
 
 from vllm_kv_offload_plugin.config import ConfigError
+from vllm_kv_offload_plugin.testing.tiers import TierContract, open_tier, record
 
 from ..servers import free_port, s3_server
-from .contract import TierContract, open_tier, record
 
 pytestmark = pytest.mark.slow
 

@@ -8,9 +8,9 @@ from valkey import Valkey
 from vllm_kv_offload_plugin.config import ConfigError
 from vllm_kv_offload_plugin.storage import create_tiers
 from vllm_kv_offload_plugin.storage.runner import Lane, TierRunner
+from vllm_kv_offload_plugin.testing.tiers import TierContract, open_tier, record
 
 from ..servers import free_port, program, valkey_cluster, valkey_server, wait_until
-from .contract import TierContract, open_tier, record
 
 PASSWORD = "s3cret/word"
 

@@ -3,14 +3,13 @@ import threading
 import pytest
 import torch
 
+from vllm_kv_offload_plugin.testing import handlers as contract
+from vllm_kv_offload_plugin.testing.handlers import layers_outermost, make_cache, storages, wait_for
 from vllm_kv_offload_plugin.transfer import handler_class_for, plain, proof
 from vllm_kv_offload_plugin.transfer.handler import Copy
 from vllm_kv_offload_plugin.transfer.host import HostHandler
 from vllm_kv_offload_plugin.transfer.pages import DevicePages
 from vllm_kv_offload_plugin.transfer.plain import TorchHandler
-
-from . import contract
-from .contract import layers_outermost, make_cache, storages, wait_for
 
 CPU = torch.device("cpu")
 
@@ -54,7 +53,7 @@ def test_handler_is_chosen_by_the_device(device, name):
 class SkipsALayer(HostHandler):
     def _copy(self, copies, fence, to_device):
         pieces = self._map.pieces(copies).oriented(to_device)
-        self._copy_pieces(*(column[1:] for column in pieces))
+        self._copy_pieces(*(column[1:] for column in pieces), False)
 
 
 class WritesTheNextBlockToo(HostHandler):

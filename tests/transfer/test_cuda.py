@@ -8,6 +8,13 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from vllm_kv_offload_plugin.testing import handlers as contract
+from vllm_kv_offload_plugin.testing.handlers import (
+    large_pages,
+    layers_outermost,
+    make_cache,
+    wait_for,
+)
 from vllm_kv_offload_plugin.transfer import benchmark, cuda, cuda_driver, gather_kernel
 from vllm_kv_offload_plugin.transfer import pool as host_pool
 from vllm_kv_offload_plugin.transfer.background import BackgroundPinning
@@ -17,8 +24,6 @@ from vllm_kv_offload_plugin.transfer.plain import TorchHandler
 from vllm_kv_offload_plugin.transfer.proof import open_proven_handler
 
 from ..servers import wait_until
-from . import contract
-from .contract import large_pages, layers_outermost, make_cache, wait_for
 from .simulated_driver import SimulatedDriver
 
 CPU = torch.device("cpu")

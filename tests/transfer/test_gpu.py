@@ -3,11 +3,15 @@
 import pytest
 import torch
 
+from vllm_kv_offload_plugin.testing.handlers import (
+    HandlerContract,
+    large_pages,
+    layers_outermost,
+    wait_for,
+)
 from vllm_kv_offload_plugin.transfer import handler_class_for
 from vllm_kv_offload_plugin.transfer.handler import Copy
 from vllm_kv_offload_plugin.transfer.plain import TorchHandler
-
-from .contract import HandlerContract, large_pages, layers_outermost, wait_for
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 

@@ -39,7 +39,8 @@ class Index:
         self.known_chunks = 0
         self.resident_chunks = 0
         self.used_chunks = 0
-        self.evicted_chunks = 0
+        self.evicted_chunks = [0, 0]
+        """Of those that one request contained, and of those that more did."""
         self._layout = layout
         self._shapes = shapes
         self._pool = pool
@@ -206,7 +207,7 @@ class Index:
             self._shrink(victim, max(victim.resident - chunks, 0))
             if self._sparse_groups:
                 self._trim(victim if victim.resident else victim.parent)
-            self.evicted_chunks += before - self.resident_chunks
+            self.evicted_chunks[victim.sightings > 1] += before - self.resident_chunks
         self._forget()
 
     def _trim(self, run: Run | None) -> None:

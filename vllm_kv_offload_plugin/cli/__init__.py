@@ -9,11 +9,17 @@ from .errors import UsageError
 
 # Each is a module with `EXAMPLES`, `add_arguments` and `run`.
 _COMMANDS = {
+    "check": "validate a configuration, try its tiers, and print the flag for vllm serve",
+    "ls": "show what a tier holds for each model",
+    "verify": "read every record of a tier, and check it",
+    "prune": "trim a tier by size, age or model",
     "plan": "replay a trace, and show which hit ratio a size of RAM and disk would give",
     "bench": "measure copies and tiers on this hardware",
 }
 _EXAMPLES = """examples:
-  kv-offload plan --help
+  kv-offload check '{"cpu_bytes_to_use": "64GiB"}'
+  kv-offload ls /mnt/kv
+  kv-offload prune --help
 """
 
 

@@ -55,6 +55,20 @@ def group_facts(group: Any) -> GroupFacts:
     )
 
 
+def event_spec(group: Any) -> tuple[str, int | None]:
+    """A group's kind and sliding window, as the device's own KV events give them."""
+    if RELEASE == "0.35":
+        from vllm.v1.core.single_type_kv_cache_manager import get_kv_cache_kind
+
+        config = group.manager_config
+        kind = get_kv_cache_kind(config, group.distinct_specs)
+        return kind.value, getattr(config.params, "sliding_window", None)
+    from vllm.v1 import kv_cache_interface as specs
+
+    spec = group.kv_cache_spec
+    return specs.get_kv_cache_spec_kind(spec).value, specs.get_kv_cache_spec_sliding_window(spec)
+
+
 def mislabels_mamba_states(mamba_block: int, smallest_block: int) -> bool:
     """0.34 ends prefill steps on the smallest block, and may cache a mid-block state as whole."""
     return RELEASE == "0.34" and smallest_block < mamba_block

@@ -13,12 +13,11 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorTransferResults,
     SupportsHMA,
 )
-from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from ..config import Settings
 from ..logs import logger
 from ..spec import find_policy, find_spec
-from ..storage import create_tiers
+from ..storage import create_tiers, ignored_settings
 from . import metrics
 from .messages import NO_ORDERS, Handshake, Orders, Reports
 from .model import describe_model
@@ -33,7 +32,6 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):
     Both halves are None in an engine that has nothing to offload.
     """
 
-    _cache_hit_source = CacheHitSource.HOST
     _clock = staticmethod(time.monotonic)
 
     def __init__(self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any) -> None:
@@ -48,6 +46,8 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):
         self._handshake: Handshake | None = None
         if role is not KVConnectorRole.SCHEDULER:
             return
+        for note in ignored_settings(transfer_config.kv_connector_extra_config, self._tiers):
+            logger.info("%s", note)
         if self._model.idle_reason:
             logger.warning("KV offloading is off: %s.", self._model.idle_reason)
         elif transfer_config.kv_load_failure_policy != "recompute":
@@ -118,6 +118,9 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):
         tokens = self._scheduler.lookup(request, num_computed_tokens) if self._scheduler else 0
         return tokens, bool(tokens)
 
+    def get_external_cache_hit_sources(self, request: Any, num_external_tokens: int) -> Any:
+        return self._scheduler.hit_sources(request) if self._scheduler else {}
+
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         if self._scheduler:
             self._scheduler.allocated(request, blocks.blocks, num_external_tokens)
@@ -129,18 +132,17 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):
         if self._scheduler and (reports := connector_output.kv_connector_worker_meta):
             self._scheduler.record(reports)
 
-    def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, None]:
-        if self._scheduler:
-            self._scheduler.finish_request(request, has_blocks=any(block_ids))
-        return False, None
+    def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, Any]:
+        if not self._scheduler:
+            return False, None
+        return False, self._scheduler.finish_request(request, has_blocks=any(block_ids))
 
-    def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, None]:
+    def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, Any]:
         return self.request_finished_all_groups(request, (block_ids,))
 
     def take_events(self) -> Iterable[Any]:
-        if self._scheduler:
-            self._scheduler.end_step()  # The last hook of a step, after vLLM's own frees.
-        return ()
+        # The last hook of a step, after vLLM's own frees.
+        return self._scheduler.end_step() if self._scheduler else ()
 
     def get_kv_connector_stats(self) -> metrics.Stats | None:
         return self._scheduler.take_stats() if self._scheduler else None

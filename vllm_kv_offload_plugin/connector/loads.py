@@ -33,6 +33,7 @@ class Loads:
         worth_waiting = expected > ready or (ready > device_tokens and self._follows_load(tracked))
         if (worth_waiting or tiers_undecided) and self._may_wait(tracked):
             return None
+        tracked.expected_tokens = expected
         return ready - device_tokens
 
     def _hits(self, tracked: Tracked, device_tokens: int) -> tuple[int, int]:

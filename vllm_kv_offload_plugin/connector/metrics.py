@@ -1,5 +1,6 @@
 """Counts in the scheduler, and shows the counts in vLLM's log line and on /metrics."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -10,10 +11,13 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
 
 from . import compat
 
+Kind = Literal["counter", "gauge", "histogram"]
+
 
 class _Metric(NamedTuple):
-    kind: Literal["counter", "gauge", "histogram"]
+    kind: Kind
     description: str
+    labels: tuple[str, ...]
     buckets: tuple[float, ...]
 
 
@@ -22,11 +26,13 @@ METRICS: dict[str, _Metric] = {}
 
 def _define(
     name: str,
-    kind: Literal["counter", "gauge", "histogram"],
+    kind: Kind,
     description: str,
     buckets: tuple[float, ...] = (),
+    labels: tuple[str, ...] = (),
 ) -> str:
-    METRICS[f"vllm:kv_offload_{name}"] = _Metric(kind, description, buckets)
+    labels = ("tier",) if name.startswith("tiering_") else labels
+    METRICS[f"vllm:kv_offload_{name}"] = _Metric(kind, description, labels, buckets)
     return f"vllm:kv_offload_{name}"
 
 
@@ -61,6 +67,34 @@ DEFERRED_SECONDS = _define(
 )
 CAPACITY_BYTES = _define("cpu_capacity_bytes", "gauge", "The size of the RAM pool, over all ranks.")
 USED_BYTES = _define("cpu_used_bytes", "gauge", "RAM that holds KV, or is being filled.")
+CAPACITY_TOKENS = _define("cpu_capacity_tokens", "gauge", "The tokens that the RAM pool can hold.")
+USED_TOKENS = _define(
+    "cpu_used_tokens", "gauge", "The tokens that it holds, or is being filled with."
+)
+EVICTIONS = _define(
+    "cpu_chunk_evictions",
+    "counter",
+    "Chunks evicted from RAM, by whether a second request ever contained them.",
+    labels=("ever_used",),
+)
+CONFIG_INFO = _define(
+    "config_info",
+    "gauge",
+    "Always 1. The labels describe the RAM pool.",
+    labels=(
+        "tier",
+        "cpu_num_chunks",
+        "cpu_blocks_per_chunk",
+        "cpu_kv_cache_size_bytes",
+        "cpu_kv_cache_size_tokens",
+    ),
+)
+HIT_TOKENS = _define(
+    "hit_tokens", "counter", "Prompt tokens loaded, by where they were found.", labels=("tier",)
+)
+MISSED_TOKENS = _define(
+    "missed_tokens", "counter", "Prompt tokens computed, by the reason.", labels=("reason",)
+)
 QUARANTINED_BYTES = _define(
     "cpu_quarantined_bytes", "gauge", "RAM kept out of use for copies that are stuck."
 )
@@ -83,11 +117,11 @@ def _define_traffic(name: str, route: str) -> TierTraffic:
     )
 
 
-# All whose names start with this have the label `tier`.
-_TIER_PREFIX = "vllm:kv_offload_tiering_"
 TIER_READ = _define_traffic("read", "read from")
 TIER_WRITE = _define_traffic("write", "written to")
 TIER_UP = _define("tiering_up", "gauge", "0 while the tier's reads or writes are paused.")
+TIER_USED_BYTES = _define("tiering_used_bytes", "gauge", "What all engines have in the tier.")
+TIER_CAPACITY_BYTES = _define("tiering_capacity_bytes", "gauge", "The tier's bound.")
 TIER_FAILURES = _define(
     "tiering_failures", "counter", "Jobs that failed, timed out, or met a paused tier."
 )
@@ -101,12 +135,12 @@ TIER_SKIPPED_TOKENS = _define(
 )
 
 
-def of_tier(name: str, label: str) -> str:
-    return f"{name}/{label}"
+def series(name: str, *labels: object) -> str:
+    return "/".join([name, *map(str, labels)])
 
 
-def _kind(series: str) -> str:
-    return METRICS[series.partition("/")[0]].kind
+def _kind(name: str) -> str:
+    return METRICS[name.partition("/")[0]].kind
 
 
 class Tally:
@@ -166,7 +200,8 @@ class Stats(KVConnectorStats):
             if _kind(name) == "histogram":
                 summary[f"{name}_count"] = len(value)
                 name, value = f"{name}_sum", sum(value)
-            summary[name] = round(value, 6)
+            if value and not name.startswith(CONFIG_INFO):
+                summary[name] = round(value, 6)
         return summary
 
 
@@ -174,40 +209,42 @@ class PromMetrics(KVConnectorPromMetrics):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._collectors: dict[str, Any] = {}
-        self._series: dict[int, dict[str, Any]] = {}
+        self._recorders: dict[tuple[int, str], Callable[[Any], None]] = {}
 
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
-        if not self._series:
+        if not self._collectors:
             self._register()
-        series = self._series[engine_idx]
         for name, value in transfer_stats_data.items():
-            if name not in series:
-                metric, _, tier = name.partition("/")
-                labels = self.per_engine_labelvalues[engine_idx]
-                series[name] = self._collectors[metric].labels(*labels, tier)
-            kind = _kind(name)
-            if kind == "counter":
-                series[name].inc(value)
-            elif kind == "gauge":
-                series[name].set(value)
-            else:
-                for sample in value:
-                    series[name].observe(sample)
+            if (engine_idx, name) not in self._recorders:
+                self._recorders[engine_idx, name] = self._recorder(engine_idx, name)
+            self._recorders[engine_idx, name](value)
+
+    def _recorder(self, engine: int, name: str) -> Callable[[Any], None]:
+        metric, *labels = name.split("/")
+        try:
+            child = self._collectors[metric].labels(*self.per_engine_labelvalues[engine], *labels)
+        except ValueError:  # vLLM's own connector runs beside us, and has given it other labels.
+            return lambda value: None
+
+        def observe_all(samples: list[float]) -> None:
+            for sample in samples:
+                child.observe(sample)
+
+        kind = _kind(name)
+        return child.inc if kind == "counter" else child.set if kind == "gauge" else observe_all
 
     def _register(self) -> None:
         """On first use: beside us in a `MultiConnector`, vLLM's own connector must go first."""
         self._collectors = {name: self._collector(name, m) for name, m in METRICS.items()}
-        for engine, labels in self.per_engine_labelvalues.items():
-            self._series[engine] = {
-                name: collector.labels(*labels)
-                for name, collector in self._collectors.items()
-                if not name.startswith(_TIER_PREFIX)
-            }
+        for engine in self.per_engine_labelvalues:
+            for name, metric in METRICS.items():
+                if not metric.labels:
+                    self._recorders[engine, name] = self._recorder(engine, name)
 
     def _collector(self, name: str, metric: _Metric) -> Any:
         if existing := compat.registered_metric(name):
             return existing
-        labels = [*self._labelnames, *(["tier"] if name.startswith(_TIER_PREFIX) else [])]
+        labels = [*self._labelnames, *metric.labels]
         common = {"name": name, "documentation": metric.description, "labelnames": labels}
         if metric.kind == "counter":
             return self._counter_cls(**common)

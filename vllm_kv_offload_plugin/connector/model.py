@@ -32,6 +32,8 @@ class Model:
     """vLLM's id of each of the layout's groups."""
     layer_names: tuple[tuple[str, ...], ...]
     """Each group's layers on this pipeline stage."""
+    specs: tuple[tuple[str, int | None], ...]
+    """Each group's kind and window, as KV events name them. Empty if there are to be none."""
     hash_tokens: int
     prompt_state_tokens: int
     """vLLM keeps a Mamba state at a prompt's last multiple of this, unasked. 0 without Mamba."""
@@ -76,10 +78,14 @@ def describe_model(vllm_config: Any, kv_cache_config: Any, settings: Settings) -
     finest_stop = min(
         [kv_cache_config.cache_hit_alignment_tokens, *(g.block_tokens for g in groups)]
     )
+    has_events = bool((events := vllm_config.kv_events_config) and events.enable_kv_cache_events)
     return Model(
         KVLayout(groups, chunk_tokens),
         group_ids,
         tuple(tuple(kv_cache_config.kv_cache_groups[i].layer_names) for i in group_ids),
+        tuple(
+            compat.event_spec(kv_cache_config.kv_cache_groups[i]) for i in group_ids if has_events
+        ),
         kv_cache_config.hash_block_size,
         finest_stop if _has_mamba(groups) else 0,
         settings.offload_prompt_only or has_gap,

@@ -8,6 +8,7 @@ from typing import Any
 from ..cache.context import ReqContext
 from ..cache.keys import Keys
 from ..logs import ThrottledWarning
+from .outcomes import Outcome
 
 UNLIMITED = 1 << 62
 _LONGEST_NAME = 256
@@ -26,6 +27,8 @@ class Tracked:
 
     device_tokens: int = 0
     """The device's own hit, at the latest lookup."""
+    expected_tokens: int = 0
+    """Where it could have resumed then, had it waited for all that was on its way to RAM."""
     deferred_since: float | None = None
     awaited_load: tuple[int, ReqContext] | None = None
     """The device's hit when it began to wait for another request's load, and that request."""
@@ -52,6 +55,9 @@ class Tracked:
     """How far it has been queued for the tiers."""
     backed_up_at_ns: int = 0
 
+    outcome: Outcome = field(default_factory=Outcome)
+    is_counted: bool = False
+    """Whether its outcome is final, which it is at its first step."""
     admitted_at: float | None = None
     """When it first got device blocks."""
 

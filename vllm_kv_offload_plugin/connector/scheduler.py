@@ -4,19 +4,22 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.request import RequestStatus
 
 from ..cache.host_cache import HostCache
 from ..cache.retention import Retentions
-from ..logs import logger
-from ..sizes import format_size
 from ..spec import OffloadingSpec, find_policy
 from ..storage.tier import Tier
 from . import hints, metrics
+from .accounting import Accounting
+from .events import Announcer, Events
+from .gauges import PoolGauges
 from .jobs import Ledger, PoolJob
 from .loads import Loads
 from .messages import NO_ORDERS, POOL_JOB, Handshake, Orders, Reports
 from .model import Model
+from .outcomes import RAM
 from .pins import Pins
 from .recorder import TraceRecorder
 from .requests import Tracked
@@ -40,6 +43,11 @@ class SchedulerHalf:
     ) -> None:
         settings, plan = spec.settings, handshakes[0].plan
         self._frame_bytes = sum(plan.frame_bytes)
+        events = ram_announcer = None
+        if model.specs:
+            lookahead = device.block_pool.num_hash_lookahead_tokens
+            events = Events(model, settings.self_describing_kv_events, lookahead)
+            ram_announcer = Announcer(events, "CPU")
         cache = HostCache(
             model.layout,
             plan.block_frames,
@@ -50,6 +58,7 @@ class SchedulerHalf:
             quotas={
                 name: size // self._frame_bytes for name, size in settings.tenant_quotas.items()
             },
+            on_removal=ram_announcer.removed if ram_announcer else None,
         )
         self.shared = Shared(
             settings,
@@ -60,6 +69,8 @@ class SchedulerHalf:
             Pins(device.block_pool),
             Ledger(handshakes[0].worker_count),
             metrics.Tally(),
+            events,
+            ram_announcer,
         )
         self._clock = clock
         self._recorder = recorder
@@ -73,27 +84,18 @@ class SchedulerHalf:
         self._pool_job = PoolJob() if settings.async_init else None
         if self._pool_job:
             self.shared.ledger.add(self._pool_job, POOL_JOB)
-        self.shared.tally.set(metrics.CAPACITY_BYTES, plan.frame_count * self._frame_bytes)
-        self._log_start(handshakes)
-
-    def _log_start(self, handshakes: Sequence[Handshake]) -> None:
-        cache, layout = self.shared.cache, self.shared.model.layout
-        kinds = Counter((group.kind.value, group.block_tokens) for group in layout.groups)
-        logger.info(
-            "KV offloading: %s of RAM holds up to %d tokens, in chunks of %d. Groups: %s. "
-            "Handler: %s. Eviction: %s.",
-            format_size(cache.pool.total * self._frame_bytes),
-            cache.capacity_tokens,
-            layout.chunk_tokens,
-            ", ".join(f"{n} x {kind} ({size}-token blocks)" for (kind, size), n in kinds.items()),
-            ", ".join(sorted({h.handler for h in handshakes if h.handler})),
-            self.shared.settings.eviction_policy,
-        )
+        self._accounting = Accounting(self.shared, [tier.label for tier in self._tiers.tiers])
+        self._gauges = PoolGauges(self.shared, self._frame_bytes)
+        self._gauges.log_start(handshakes)
 
     def add_request(self, request: Any) -> None:
         tracked = Tracked.of(request, self.shared.settings.priority_range)
         if self._pool_job and not self._pool_job.is_done:
             tracked.max_load_tokens = tracked.max_offload_tokens = 0
+        elif self.shared.settings.access_mode == "read":
+            tracked.max_offload_tokens = 0
+        elif self.shared.settings.access_mode == "write":
+            tracked.max_load_tokens = 0
         self._requests[request.request_id] = tracked
         hints.apply_releases(self._retentions, tracked)
         self._tiers.add_request(tracked)
@@ -108,6 +110,8 @@ class SchedulerHalf:
             # A load has failed, maybe another connector's. vLLM would count its reservation
             # against a second load, for ever if the two don't fit together.
             tracked.max_load_tokens = 0
+            if not tracked.is_counted:
+                self._accounting.load_failed(tracked)
         # A failed load, or a reset of running requests, takes its blocks without another notice.
         self._release(tracked)
         if self.shared.pins.quarantined_blocks and self._starvation.steps_aside(tracked):
@@ -126,6 +130,8 @@ class SchedulerHalf:
         tracked.admitted, tracked.had_its_turn = True, False
         if tracked.admitted_at is None:
             tracked.admitted_at = shared.cache.now
+            self._tiers.note_setbacks(tracked)
+            self._accounting.admitted(tracked, load_tokens)
         self._loads.stop_waiting(tracked)
         keys = shared.keys(tracked)
         sightings = [manager.touch(keys, tracked.context) for manager in shared.managers]
@@ -166,7 +172,11 @@ class SchedulerHalf:
         self.shared.cache.index.policy.step(self.shared.cache.now)
         self._tiers.before_stores()
         for new in output.scheduled_new_reqs:
-            self._requests[new.req_id].has_run = True
+            tracked = self._requests[new.req_id]
+            tracked.has_run = True
+            if not tracked.is_counted:
+                tracked.is_counted = True
+                self._accounting.count(tracked)
         for tracked, tokens in self._stores.due.reached(scheduled):
             self._stores.advance(tracked, tokens)
         loads, stores = self._loads.orders, self._stores.take_orders()
@@ -180,14 +190,29 @@ class SchedulerHalf:
         self.shared.cache.now = self._clock()
         self.shared.ledger.record(reports.reports)
 
-    def end_step(self) -> None:
+    def end_step(self) -> Sequence[Any]:
+        """Returns the step's KV events."""
         self.shared.pins.postpone_reuse()
-        self._tiers.end_step(self._clock())
+        self._tiers.end_step(self._clock)
+        return self.shared.events.take() if self.shared.events else ()
 
-    def finish_request(self, request: Any, has_blocks: bool) -> None:
+    def hit_sources(self, request: Any) -> dict[CacheHitSource, int]:
+        sources: Counter[CacheHitSource] = Counter()
+        remote = {tier.label for tier in self._tiers.tiers if tier.locality == "REMOTE"}
+        for label, tokens in self._requests[request.request_id].outcome.hits.items():
+            if label == RAM:
+                sources[CacheHitSource.HOST] += tokens
+            elif label in remote:
+                sources[CacheHitSource.EXTERNAL_UNSPECIFIED] += tokens
+            else:
+                sources[CacheHitSource.DISK] += tokens
+        return dict(sources)
+
+    def finish_request(self, request: Any, has_blocks: bool) -> dict[str, Any] | None:
+        """Returns the `kv_transfer_params` of its response."""
         tracked = self._requests.pop(request.request_id, None)
         if tracked is None:
-            return
+            return None
         self.shared.cache.now = self._clock()
         if has_blocks:
             self._stores.finish(tracked)
@@ -202,6 +227,7 @@ class SchedulerHalf:
             self._withdrawn.finished(request)
         for manager in self.shared.managers:
             manager.request_finished(tracked.context)
+        return self._accounting.explain(tracked)
 
     def give_way(self) -> bool:
         """The device is out of blocks. Returns whether some were freed for it."""
@@ -215,15 +241,12 @@ class SchedulerHalf:
         )
 
     def take_stats(self) -> metrics.Stats | None:
-        shared = self.shared
-        pool, tally = shared.cache.pool, shared.tally
-        tally.set(metrics.USED_BYTES, (pool.total - pool.free_count) * self._frame_bytes)
-        tally.set(metrics.QUARANTINED_BYTES, shared.quarantined_frames * self._frame_bytes)
-        tally.set(metrics.QUARANTINED_BLOCKS, shared.pins.quarantined_blocks)
-        return tally.take()
+        self._gauges.update()
+        return self.shared.tally.take()
 
     def reset(self) -> None:
         self._retentions.clear()
+        self._gauges.update()
         self.shared.cache.reset()
         # Requests that keep their blocks hold KV from before the reset, and must not store it.
         self._stores.due.clear()

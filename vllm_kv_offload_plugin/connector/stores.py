@@ -10,6 +10,7 @@ from ..cache.manager import OffloadingManager
 from ..transfer.handler import Copy
 from . import compat, metrics
 from .blocks import backed_tail, block_ids
+from .events import Origin
 from .jobs import Job
 from .messages import Report, StoreOrder
 from .pins import Source
@@ -29,6 +30,7 @@ class _Store(NamedTuple):
     context: ReqContext
     slots: Slots
     source: Source
+    origin: Origin | None
 
 
 class Stores:
@@ -211,7 +213,8 @@ class Stores:
             tracked.keys, range(first, stop), context, lasting=lasting
         ):
             blocks = sources[slots.blocks.start - first : slots.blocks.stop - first]
-            self._planned.append(_Store(context, slots, self._shared.pins.pin(context, blocks)))
+            source = self._shared.pins.pin(context, blocks)
+            self._planned.append(_Store(context, slots, source, self._shared.origin(tracked)))
 
     @property
     def has_planned(self) -> bool:
@@ -224,7 +227,7 @@ class Stores:
         stores, self._planned = self._planned, []
         ids: dict[int, Any] = {}
         frames: dict[int, Any] = {}
-        for _, slots, source in stores:
+        for _, slots, source, _ in stores:
             if slots.group in ids:
                 ids[slots.group] += block_ids(source.blocks)
                 frames[slots.group] += slots.frames
@@ -246,11 +249,12 @@ class _StoreJob(Job):
         shared = self._shared
         if not success:
             shared.tally.add(metrics.STORE_FAILURES)
-        for context, slots, source in self._stores:
+        for context, slots, source, origin in self._stores:
             intact = shared.pins.release(source)
             if intact < len(slots.blocks):
                 shared.tally.add(metrics.VOIDED_BLOCKS, len(slots.blocks) - intact)
             written = intact if success else 0
+            shared.note_stored(origin, slots, written)
             shared.managers[slots.group].complete_store(slots, context, written=written)
 
     def quarantine(self) -> None:

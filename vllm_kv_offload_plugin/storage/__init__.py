@@ -3,16 +3,18 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..config import ConfigError
+from ..config import ConfigError, Settings
 from ..discovery import ExtensionPoint
+from ..migration import REFUSED_TIERS
 from .fs import FsTier
+from .obj import ObjTier
 from .s3 import S3Tier
 from .tier import Tier
 from .valkey import ValkeyTier
 
 _TIERS: ExtensionPoint[Tier] = ExtensionPoint(
     base=Tier,
-    built_in={"fs": FsTier, "valkey": ValkeyTier, "s3": S3Tier},
+    built_in={"fs": FsTier, "valkey": ValkeyTier, "s3": S3Tier, "obj": ObjTier},
     entry_point_group="vllm_kv_offload_plugin.tiers",
     name_setting="The tier type",
     module_setting="module_path",
@@ -27,9 +29,22 @@ def create_tiers(entries: Sequence[Mapping[str, Any]]) -> list[Tier]:
         name, module_path = entry.get("type"), entry.get("module_path")
         if not isinstance(name, str) or not isinstance(module_path, str | None):
             raise ConfigError(f'{where} needs a "type", such as "fs", "valkey" or "s3".')
+        if name in REFUSED_TIERS and not module_path:
+            raise ConfigError(f"{where}: the {name} tier is not supported. {REFUSED_TIERS[name]}.")
         tier_class = _TIERS.find(name, module_path or None)
         tiers.append(tier_class(tier_class.Settings.parse(entry, where)))
     return tiers
+
+
+def ignored_settings(values: Mapping[str, Any], tiers: Sequence[Tier]) -> list[str]:
+    """A sentence for each key of a valid `kv_connector_extra_config` that does nothing here."""
+    ignored = Settings._ignored(values)
+    for position, (entry, tier) in enumerate(
+        zip(values.get("secondary_tiers", ()), tiers, strict=False)
+    ):
+        in_tier = tier.Settings._ignored(entry)
+        ignored |= {f"secondary_tiers[{position}].{key}": why for key, why in in_tier.items()}
+    return [f"{key} has no effect in KVOffloadConnector: {why}." for key, why in ignored.items()]
 
 
 def label(position: int, tier: Tier) -> str:

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from ..cache.groups import KVLayout
 from ..cache.keys import Keys
+from .labels import MODEL_BYTES
 from .record import FORMAT_VERSION, KEY_BYTES
 
-_MODEL_BYTES = 8
 _PLACE = struct.Struct("<IIQQ")
 
 
@@ -19,6 +19,8 @@ class Namespace(NamedTuple):
     model: bytes
     """The same on all ranks. Keys start with it, so that a model's records can be told apart."""
     shard: bytes
+    label: str = ""
+    """The model, as an operator would know it."""
 
 
 class Entry(NamedTuple):
@@ -31,6 +33,11 @@ def span_chunks(layout: KVLayout, record_tokens: int) -> int:
     return max(-(-record_tokens // layout.chunk_tokens), 1)
 
 
+def record_blocks_of(extent: range, wanted: range, step: int) -> Iterator[range]:
+    for start in range(wanted.start // step * step, wanted.stop, step):
+        yield range(max(start, extent.start), min(start + step, extent.stop))
+
+
 class Catalog:
     """Records lie on a grid of `span` chunks. Only the first and last of an extent are shorter."""
 
@@ -40,7 +47,7 @@ class Catalog:
         self.layout = layout
         self.span = span
         self._keys = keys
-        self._prefix = namespace.model[:_MODEL_BYTES]
+        self._prefix = namespace.model[:MODEL_BYTES]
         self._hash = hashlib.sha256(namespace.model + namespace.shard + adapter)
 
     def chunk_blocks(self, group: int) -> int:
@@ -51,13 +58,17 @@ class Catalog:
 
     def entries(self, group: int, extent: range, wanted: range) -> Iterator[Entry]:
         """The records of `extent`, which ends on a chunk, that hold any of the `wanted` blocks."""
-        per_chunk, step = self.chunk_blocks(group), self.record_blocks(group)
-        for start in range(wanted.start // step * step, wanted.stop, step):
-            blocks = range(max(start, extent.start), min(start + step, extent.stop))
-            digest = self._hash.copy()
-            digest.update(_PLACE.pack(FORMAT_VERSION, group, blocks.start, blocks.stop))
-            digest.update(self._keys[blocks.stop // per_chunk - 1])
-            yield Entry(group, blocks, self._prefix + digest.digest()[: KEY_BYTES - _MODEL_BYTES])
+        per_chunk = self.chunk_blocks(group)
+        for blocks in record_blocks_of(extent, wanted, self.record_blocks(group)):
+            last_key = self._keys[blocks.stop // per_chunk - 1]
+            yield Entry(group, blocks, self.key(group, blocks.start, blocks.stop, last_key))
+
+    def key(self, group: int, start: int, stop: int, last_key: bytes) -> bytes:
+        """Of the record of a group's blocks `start` to `stop`, whose last chunk has `last_key`."""
+        digest = self._hash.copy()
+        digest.update(_PLACE.pack(FORMAT_VERSION, group, start, stop))
+        digest.update(last_key)
+        return self._prefix + digest.digest()[: KEY_BYTES - MODEL_BYTES]
 
     def last_entry(self, group: int, end_chunk: int) -> Entry | None:
         """The last record that the group needs to resume at `end_chunk`, if it needs any."""

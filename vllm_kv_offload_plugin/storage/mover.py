@@ -35,6 +35,9 @@ class Progress:
     """How many of a read's first blocks are verified."""
     bad_records: int = 0
     dropped_records: int = 0
+    missing: Sequence[int] = ()
+    """The positions of an audit's records that the tier lacks."""
+    usage: tuple[int, int] | None = None
 
 
 class Mover:

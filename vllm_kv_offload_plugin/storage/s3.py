@@ -2,8 +2,8 @@
 
 import threading
 import time
-from collections.abc import Sequence
-from typing import Any, Literal
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar, Literal
 from urllib.parse import urlsplit
 
 from cachetools import TTLCache
@@ -11,7 +11,7 @@ from pydantic import Field, field_validator
 
 from ..config import ConfigError, Count
 from .threads import Threads
-from .tier import Record, Tier, TierSettings, require_extra
+from .tier import Listing, Record, Tier, TierSettings, key_named, require_extra
 
 _PARALLEL_REQUESTS = 32
 # How long an object that was seen counts as there, when deciding whether to write it again.
@@ -40,7 +40,7 @@ class S3Settings(TierSettings):
 
 
 class S3Tier(Tier):
-    Settings = S3Settings
+    Settings: ClassVar[type[TierSettings]] = S3Settings
     settings: S3Settings
 
     def __init__(self, settings: S3Settings) -> None:
@@ -74,7 +74,11 @@ class S3Tier(Tier):
         settings = self.settings
         try:
             self._client = boto3.Session().client(
-                "s3", settings.region, endpoint_url=settings.endpoint, config=options
+                "s3",
+                settings.region,
+                endpoint_url=settings.endpoint,
+                config=options,
+                **self._client_options(),
             )
             self._client.head_bucket(Bucket=settings.bucket)
         except exceptions.ClientError as error:
@@ -92,6 +96,9 @@ class S3Tier(Tier):
                 f"The s3 tier can't be set up: {error}. Set AWS_ACCESS_KEY_ID and "
                 "AWS_SECRET_ACCESS_KEY, or give the process a profile or a role."
             ) from None
+
+    def _client_options(self) -> dict[str, Any]:
+        return {}
 
     def _object(self, key: bytes) -> dict[str, str]:
         name = f"{self.settings.prefix.strip('/')}/{key.hex()}".lstrip("/")
@@ -141,6 +148,14 @@ class S3Tier(Tier):
 
     def delete(self, keys: Sequence[bytes]) -> None:
         self._writes.map(lambda key: self._request("delete_object", key), keys)
+
+    def scan(self) -> Iterator[Listing]:
+        folder = self._object(b"")["Key"]
+        pages = self._client.get_paginator("list_objects_v2")
+        for page in pages.paginate(Bucket=self.settings.bucket, Prefix=folder):
+            for item in page.get("Contents", ()):
+                if key := key_named(item["Key"].removeprefix(folder)):
+                    yield Listing(key, item["Size"], int(item["LastModified"].timestamp() * 1e9))
 
     def close(self) -> None:
         if self._client is not None:

@@ -1,16 +1,20 @@
 """The interface of storage tiers."""
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
 from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..config import ConfigError, StrictSettings
+from .. import migration
+from ..config import AccessMode, ConfigError, StrictSettings
 
 Buffer: TypeAlias = NDArray[np.uint8]
+
+_KEY_NAME = re.compile(r"[0-9a-f]{64}")
 
 
 class Record(NamedTuple):
@@ -39,13 +43,23 @@ class Record(NamedTuple):
         return len(data)
 
 
+class Listing(NamedTuple):
+    key: bytes
+    size: int
+    used_ns: int | None = None
+    """When it was last needed, or else written, if the tier knows."""
+
+
 class TierSettings(StrictSettings):
     """The keys that every entry of `secondary_tiers` has. Subclass it to add your own."""
 
+    _no_effect = migration.NO_EFFECT_IN_TIER
+
     type: str
     module_path: str | None = None
-    access_mode: Literal["readwrite", "read", "write"] = "readwrite"
+    access_mode: AccessMode = "readwrite"
     locality: Literal["LOCAL", "REMOTE"] | None = None
+    enable_kv_events: bool = False
 
     @property
     def reads(self) -> bool:
@@ -100,8 +114,25 @@ class Tier(ABC):
     def delete(self, keys: Sequence[bytes]) -> None:
         """Keys that have no value are no error."""
 
+    def scan(self) -> Iterator[Listing]:
+        """Every value, for `kv-offload ls`, `verify` and `prune`. Optional, and not a use."""
+        raise NotImplementedError("this kind of tier can't list what it holds")
+
+    def exact_sizes(self, listings: Sequence[Listing]) -> list[int]:
+        """Override this if the sizes that `scan` gives are estimates."""
+        return [listing.size for listing in listings]
+
+    def usage(self) -> tuple[int, int] | None:
+        """Bytes used and allowed, if they are cheap to know. Called after writes, for metrics."""
+        return None
+
     def close(self) -> None:  # noqa: B027
         """Free connections and threads."""
+
+
+def key_named(name: str) -> bytes | None:
+    """The key that `name` is the hex of, if any."""
+    return bytes.fromhex(name) if _KEY_NAME.fullmatch(name) else None
 
 
 def require_extra(extra: str, module: str) -> None:

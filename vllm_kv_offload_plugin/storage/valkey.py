@@ -1,8 +1,11 @@
 """A tier on Valkey or Redis, standalone or cluster. The server's own policy bounds it."""
 
 import os
+import re
 import threading
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from typing import Any, Literal
 from urllib.parse import parse_qs, unquote, urlsplit
 
@@ -11,11 +14,12 @@ from pydantic import Field, SecretStr, field_validator
 
 from ..config import ConfigError, Count
 from .health import describe
-from .tier import Record, Tier, TierSettings, require_extra
+from .tier import Listing, Record, Tier, TierSettings, key_named, require_extra
 
 _SCHEMES = ("valkey", "valkeys", "redis", "rediss", "unix")
 _CONNECT_TIMEOUT_S = 2.0
 _REPLY_TIMEOUT_S = 10.0
+_SCAN_BATCH = 1000
 
 
 class ValkeySettings(TierSettings):
@@ -151,6 +155,32 @@ class ValkeyTier(Tier):
 
     def delete(self, keys: Sequence[bytes]) -> None:
         self._each(keys, lambda p, key: p.unlink(self._name(key)))
+
+    def scan(self) -> Iterator[Listing]:
+        pattern = re.sub(rb"([*?\[\]\\])", rb"\\\1", self._prefix) + b"*"
+        names = self._connect().scan_iter(pattern, _SCAN_BATCH, _type="string")
+        seen: set[bytes] = set()  # A scan may name a key twice.
+        while batch := list(islice(names, _SCAN_BATCH)):
+            found = {key_named(name[len(self._prefix) :].decode("latin-1")) for name in batch}
+            keys = [key for key in found if key and key not in seen]
+            seen.update(keys)
+            yield from self._listings(keys)
+
+    def exact_sizes(self, listings: Sequence[Listing]) -> list[int]:
+        return self._each(listings, lambda p, listing: p.strlen(self._name(listing.key)))
+
+    def _listings(self, keys: Sequence[bytes]) -> Iterator[Listing]:
+        """STRLEN and the like would count as a use. So the size is the server's, with overhead."""
+        pipeline = self._connect().pipeline(transaction=False)
+        for key in keys:
+            pipeline.execute_command("MEMORY USAGE", self._name(key))
+            pipeline.execute_command("OBJECT IDLETIME", self._name(key))
+        replies, now = pipeline.execute(raise_on_error=False), time.time_ns()
+        for key, size, idle_s in zip(keys, replies[::2], replies[1::2], strict=True):
+            if isinstance(size, Exception):
+                raise size
+            if size is not None:  # A server that evicts by frequency keeps no idle time.
+                yield Listing(key, size, now - idle_s * 10**9 if isinstance(idle_s, int) else None)
 
     def close(self) -> None:
         if self._client is not None:

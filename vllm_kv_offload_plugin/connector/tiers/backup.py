@@ -9,8 +9,11 @@ from ...cache.host_cache import Slots
 from ...cache.keys import Keys
 from ...cache.lookup import longest_expected, longest_ready
 from ...storage.adapters import Adapter
+from ...storage.mover import Part
 from .. import metrics
+from ..events import Announcer, Origin
 from ..requests import Tracked
+from .audit import Auditor
 from .orders import Write
 from .state import TierBoard, TierJob, TierState, adapter_of, part_of
 
@@ -22,6 +25,7 @@ _HELD_SHARE = 0.5
 
 class _Entry(NamedTuple):
     keys: Keys
+    origin: Origin | None
     adapter: Adapter | None
     start: int
     end: int
@@ -33,8 +37,11 @@ class _Entry(NamedTuple):
 class _Queue:
     """Each tier has its own, so that a slow one holds up no other."""
 
-    def __init__(self, tier: TierState) -> None:
+    def __init__(self, board: TierBoard, tier: TierState) -> None:
         self.tier = tier
+        self.auditor = None
+        if tier.announces and (events := board.shared.events):
+            self.auditor = Auditor(board, tier, Announcer(events, "STORAGE", tier.locality))
         self.entries: deque[_Entry] = deque()
         self.jobs = 0
         self.held_frames = 0
@@ -45,7 +52,7 @@ class Backups:
         self._board = board
         self._shared = board.shared
         self._layout = board.shared.model.layout
-        self._queues = [_Queue(tier) for tier in board.tiers if tier.writes]
+        self._queues = [_Queue(board, tier) for tier in board.tiers if tier.writes]
         self._prefilling: dict[str, Tracked] = {}
 
     def admitted(self, tracked: Tracked) -> None:
@@ -81,6 +88,8 @@ class Backups:
         for queue in self._queues:
             if queue.entries:
                 self._serve(queue)
+            if queue.auditor:
+                queue.auditor.plan_step()
 
     @property
     def has_room(self) -> bool:
@@ -99,6 +108,7 @@ class Backups:
         tracked.backed_up_at_ns = tracked.backed_up_at_ns or time.time_ns()
         entry = _Entry(
             tracked.keys,
+            self._shared.origin(tracked),
             adapter_of(tracked.request),
             tracked.backed_up_chunks,
             end,
@@ -156,17 +166,24 @@ class Backups:
                     slots.append(held)
                     parts.append(part_of(held, extent))
         self._shared.cache.finish(context)
-        job = _WriteJob(board, queue, slots, context)
+        job = _WriteJob(board, queue, slots, context, entry, parts)
         board.send(job, entry.keys, entry.adapter, Write(parts, entry.used_ns))
         return True
 
 
 class _WriteJob(TierJob):
     def __init__(
-        self, board: TierBoard, queue: _Queue, slots: list[Slots], context: ReqContext
+        self,
+        board: TierBoard,
+        queue: _Queue,
+        slots: list[Slots],
+        context: ReqContext,
+        entry: _Entry,
+        parts: list[Part],
     ) -> None:
         super().__init__(board, queue.tier, slots)
         self._queue = queue
+        self._entry, self._parts = entry, parts
         self._context = context
         self._frames = sum(len(held.frames) for held in slots)
         queue.jobs += 1
@@ -178,5 +195,7 @@ class _WriteJob(TierJob):
         self.count(success, metrics.TIER_WRITE)
         if not success or any(detail.progress.dropped_records for detail in self.details):
             self.board.shared.tally.add(self.tier.metric(metrics.TIER_DROPPED_STORES))
+        elif self._queue.auditor and self._entry.origin:
+            self._queue.auditor.written(self._entry.origin, self._entry.adapter, self._parts)
         for slots in self.slots:
             self.board.managers[slots.group].complete_load(slots, self._context)

@@ -52,6 +52,11 @@ class Identity:
         self._runner = compat.find_model_runner()
         self._engine = _digest(describe_engine(vllm_config, kv_cache_config, model, pages.device))
         self._shard = _digest([shard, describe_pages(vllm_config, model, pages)])
+        parallel = vllm_config.parallel_config
+        self._label = (
+            f"{self._model_config.served_model_name} (vLLM {compat.RELEASE}, "
+            f"TP {parallel.tensor_parallel_size}, PP {parallel.pipeline_parallel_size})"
+        )
         self._checkpoint: bytes | None = None
         self._is_first = True
 
@@ -66,6 +71,7 @@ class Identity:
         return Namespace(
             hashlib.sha256(self._engine + (self._checkpoint or b"")).digest(),
             hashlib.sha256(self._shard + weights).digest(),
+            self._label,
         )
 
     def _digest_weights(self) -> bytes:

@@ -23,12 +23,23 @@ class Write(NamedTuple):
     used_ns: int
 
 
+RecordName = tuple[int, int, int, bytes]
+"""The arguments of `Catalog.key`."""
+
+
+class Audit(NamedTuple):
+    names: list[RecordName]
+
+
+Task = Probe | Read | Write | Audit
+
+
 class TierOrder(NamedTuple):
     job_id: int
     tier: int
     keys: Keys
     adapter: Adapter | None
-    task: Probe | Read | Write
+    task: Task
 
 
 class TierDetail(NamedTuple):

@@ -13,7 +13,8 @@ from ...cache.manager import OffloadingManager
 from ...storage.mover import READ_JOB_BYTES
 from ...storage.probe import Holdings
 from .. import metrics
-from ..requests import Tracked, may_load_from
+from ..outcomes import Outcome, Reason, Stretch
+from ..requests import UNLIMITED, Tracked, may_load_from
 from .orders import Probe, Read
 from .state import TierBoard, TierJob, TierState, adapter_of, part_of
 
@@ -41,6 +42,8 @@ class _Prefetch:
     unanswered: set[TierState] = field(default_factory=set)
     holdings: dict[TierState, Holdings] = field(default_factory=dict)
     frames: int = 0
+    has_fault: bool = False
+    """Whether a tier has failed to say what it has."""
 
 
 class _Piece(NamedTuple):
@@ -66,6 +69,8 @@ class Prefetches:
     def add(self, tracked: Tracked) -> None:
         params = tracked.context.kv_transfer_params
         tiers = [tier for tier in self._tiers if may_load_from(params, tier.locality)]
+        if self._tiers and not tiers:
+            tracked.outcome.setbacks.append(Stretch(Reason.REQUEST_LIMIT, UNLIMITED))
         if tiers and tracked.max_load_tokens and not tracked.request.skip_reading_external_kv:
             prefetch = _Prefetch(tracked, replace(tracked.context), tiers)
             self._all[tracked.context] = prefetch
@@ -78,9 +83,30 @@ class Prefetches:
             self._held_frames -= prefetch.frames
             self._shared.cache.finish(prefetch.context)
 
+    def note_setbacks(self, tracked: Tracked) -> None:
+        """The request goes on now. Say why it gets no more from the tiers."""
+        if (prefetch := self._all.get(tracked.context)) is None:
+            return
+        if prefetch.stage is _Stage.AWAITING_ROOM:
+            self._note(prefetch, Reason.TOO_SLOW, self._best_end(prefetch))
+        elif prefetch.stage is _Stage.PROBING:
+            self._note(prefetch, Reason.TOO_SLOW, prefetch.limit)
+        if self._board.dense and self._board.sparse:
+            reach = max((held.dense_end for held in prefetch.holdings.values()), default=0)
+            if reach > self._best_end(prefetch):
+                self._note(prefetch, Reason.NO_RESUME_POINT, reach)
+        if prefetch.has_fault:
+            self._note(prefetch, Reason.TIER_FAULT, prefetch.limit)
+
+    def _note(self, prefetch: _Prefetch, reason: Reason, chunks: int) -> None:
+        prefetch.tracked.outcome.setbacks.append(
+            Stretch(reason, chunks * self._layout.chunk_tokens)
+        )
+
     def restart(self) -> None:
         for prefetch in list(self._all.values()):
             self.remove(prefetch.tracked.context)
+            prefetch.tracked.outcome = Outcome()
             self.add(prefetch.tracked)
 
     def is_undecided(self, tracked: Tracked) -> bool:
@@ -144,6 +170,8 @@ class Prefetches:
         prefetch.unanswered.remove(tier)
         if holdings is not None:
             prefetch.holdings[tier] = holdings
+        else:
+            prefetch.has_fault = True
         if prefetch.unanswered:
             # Slower tiers need not be waited for if the faster ones have everything.
             first = min(tier.position for tier in prefetch.unanswered)
@@ -179,16 +207,27 @@ class Prefetches:
             reads, self._prefill_rate, gain * size, cache.now
         ):
             shared.tally.add(metrics.TIER_SKIPPED_TOKENS, gain * size)
+            self._note(prefetch, Reason.TOO_SLOW, end)
             return True
         cache.lease_for_filling(tracked.keys, end, prefetch.context)
         prefetch.frames = frames
         self._held_frames += frames
+        tracked.outcome.reads = self._sources(pieces, range(max(hit, on_device) * size, end * size))
         for tier, manager, blocks, extent in pieces:
             for slots in manager.prepare_store(tracked.keys, blocks, prefetch.context):
-                job = _ReadJob(self._board, tier, slots, prefetch.context)
+                job = _ReadJob(self._board, tier, slots, prefetch, end * size)
                 task = Read(part_of(slots, extent))
                 self._board.send(job, tracked.keys, adapter_of(tracked.request), task)
         return True
+
+    def _sources(self, pieces: list[_Piece], gain: range) -> list[tuple[str, range]]:
+        """Attention KV counts for its tier. Without any, the window or state gets the credit."""
+        sources = [
+            (tier.label, range(blocks.start * size, blocks.stop * size))
+            for tier, manager, blocks, _ in pieces
+            if manager in self._board.dense[:1] and (size := manager.group.block_tokens)
+        ]
+        return sources or [(piece.tier.label, gain) for piece in pieces[:1]]
 
     def _block_frames(self, manager: OffloadingManager) -> int:
         return self._shared.cache.shapes[manager.group.index].block_frames
@@ -249,10 +288,12 @@ class _ProbeJob(TierJob):
 
 class _ReadJob(TierJob):
     def __init__(
-        self, board: TierBoard, tier: TierState, slots: Slots, context: ReqContext
+        self, board: TierBoard, tier: TierState, slots: Slots, prefetch: _Prefetch, end_tokens: int
     ) -> None:
         super().__init__(board, tier, [slots])
-        self._context = context
+        self._context = prefetch.context
+        self._outcome, self._end_tokens = prefetch.tracked.outcome, end_tokens
+        self._origin = board.shared.origin(prefetch.tracked)
 
     def finish(self, success: bool) -> None:
         shared, (slots,) = self.board.shared, self.slots
@@ -263,4 +304,7 @@ class _ReadJob(TierJob):
         if verified:
             frames = len(slots.frames) * verified / len(slots.blocks)
             self.tier.read_rate.add(frames, max(self.seconds), shared.cache.now)
+        if verified < len(slots.blocks):
+            self._outcome.setbacks.append(Stretch(Reason.TIER_FAULT, self._end_tokens))
+        shared.note_stored(self._origin, slots, verified)
         self.board.managers[slots.group].complete_store(slots, self._context, written=verified)

@@ -1,7 +1,7 @@
 """The scheduler half's use of the tiers."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ...cache.costs import Rate
@@ -11,7 +11,7 @@ from ..state import Shared
 from .backup import Backups
 from .orders import TierOrder
 from .prefetch import Prefetches
-from .state import TierBoard
+from .state import TierBoard, TierState
 
 # A step with fewer prompt tokens than this says little about the rate of prefill.
 _SMALLEST_PREFILL = 32
@@ -29,6 +29,10 @@ class TierScheduler:
         self._awaits_new_weights = False
         self._weights_may_differ = False
 
+    @property
+    def tiers(self) -> list[TierState]:
+        return self._board.tiers
+
     def add_request(self, tracked: Tracked) -> None:
         self._prefetches.add(tracked)
 
@@ -38,6 +42,9 @@ class TierScheduler:
             # A reset comes before the new weights. A lookup shows that the engine serves again.
             self._awaits_new_weights, self._weights_may_differ = False, True
         return self._prefetches.is_undecided(tracked)
+
+    def note_setbacks(self, tracked: Tracked) -> None:
+        self._prefetches.note_setbacks(tracked)
 
     def admitted(self, tracked: Tracked) -> None:
         self._prefetches.remove(tracked.context)
@@ -78,12 +85,12 @@ class TierScheduler:
         weights_may_differ, self._weights_may_differ = self._weights_may_differ, False
         return orders, weights_may_differ
 
-    def end_step(self, now: float) -> None:
+    def end_step(self, clock: Callable[[], float]) -> None:
         if self._steps:
-            planned_at, tokens = self._steps.popleft()
+            (planned_at, tokens), now = self._steps.popleft(), clock()
             if tokens:  # Steps overlap with async scheduling and PP.
                 self._prefill_rate.add(tokens, now - max(planned_at, self._last_step_end), now)
-        self._last_step_end = now
+            self._last_step_end = now
 
     @property
     def is_busy(self) -> bool:

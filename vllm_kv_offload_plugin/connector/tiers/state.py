@@ -17,7 +17,7 @@ from .. import metrics
 from ..jobs import Job
 from ..messages import Report
 from ..state import Shared
-from .orders import Probe, Read, TierDetail, TierOrder, Write
+from .orders import Task, TierDetail, TierOrder
 
 
 class TierState:
@@ -26,7 +26,9 @@ class TierState:
         self.label = storage.label(position, tier)
         self.reads, self.writes = tier.settings.reads, tier.settings.writes
         self.locality = tier.settings.locality
+        self.announces = tier.settings.enable_kv_events
         self.is_up = True
+        shared.tally.set(self.metric(metrics.TIER_UP), 1)
         self.span = span_chunks(shared.model.layout, tier.record_tokens)
         for counter in (*metrics.TIER_READ, *metrics.TIER_WRITE, *metrics.TIER_FAULTS):
             shared.tally.add(self.metric(counter), 0)  # So that its first increase shows in a rate.
@@ -34,7 +36,7 @@ class TierState:
         """In frames a second."""
 
     def metric(self, name: str) -> str:
-        return metrics.of_tier(name, self.label)
+        return metrics.series(name, self.label)
 
 
 class TierBoard:
@@ -50,9 +52,7 @@ class TierBoard:
         self.dense = [m for m in self.managers if m.group.kind is Kind.FULL]
         self.sparse = [m for m in self.managers if m.group.kind is not Kind.FULL]
 
-    def send(
-        self, job: "TierJob", keys: Keys, adapter: Adapter | None, task: Probe | Read | Write
-    ) -> None:
+    def send(self, job: "TierJob", keys: Keys, adapter: Adapter | None, task: Task) -> None:
         job_id = self.shared.ledger.add(job)
         self.orders.append(TierOrder(job_id, job.tier.position, keys, adapter, task))
 
@@ -79,6 +79,9 @@ class TierJob(Job):
         if self.details:
             self.tier.is_up = all(detail.is_up for detail in self.details)
             tally.set(metric(metrics.TIER_UP), int(self.tier.is_up))
+        if usage := next((d.progress.usage for d in self.details if d.progress.usage), None):
+            tally.set(metric(metrics.TIER_USED_BYTES), usage[0])
+            tally.set(metric(metrics.TIER_CAPACITY_BYTES), usage[1])
         if not success:
             tally.add(metric(metrics.TIER_FAILURES))
         if traffic and self.size:

@@ -8,16 +8,17 @@ from ...cache.groups import KVLayout
 from ...config import Settings
 from ...storage.adapters import AdapterFingerprints
 from ...storage.catalog import Catalog, Namespace, span_chunks
+from ...storage.labels import write_label
 from ...storage.mover import Mover, Progress
 from ...storage.probe import Holdings, probe
 from ...storage.runner import Ending, Lane, TierRunner
 from ...storage.tier import Tier
 from ..messages import Orders, Outcome, Report
 from .identity import locate_adapter
-from .orders import Probe, Read, TierDetail, TierOrder, Write
+from .orders import Audit, Probe, Read, TierDetail, TierOrder, Write
 
 _FLUSH_TIMEOUT_S = 10.0
-_LANES = {Probe: Lane.PROBE, Read: Lane.READ, Write: Lane.WRITE}
+_LANES = {Probe: Lane.PROBE, Read: Lane.READ, Write: Lane.WRITE, Audit: Lane.WRITE}
 
 
 class TierWorker:
@@ -80,9 +81,20 @@ class TierWorker:
             return probe(tier, catalog, self._groups, *task)
         if isinstance(task, Read):
             self._mover.read(tier, catalog, task.part, progress, go_on)
+        elif isinstance(task, Audit):
+            own = {
+                n: catalog.key(*name)
+                for n, name in enumerate(task.names)
+                if name[0] in self._groups
+            }
+            present = tier.contains(list(own.values())) if own else []
+            progress.missing = [n for n, there in zip(own, present, strict=True) if not there]
         else:
             parts = [part for part in task.parts if part.group in self._groups]
             self._mover.write(tier, catalog, parts, task.used_ns, progress, go_on)
+            if namespace.label and not progress.dropped_records:
+                write_label(tier, namespace.model, namespace.label, task.used_ns)
+            progress.usage = tier.usage() if progress.size else None
         return None
 
     def take_reports(self) -> list[Report]:

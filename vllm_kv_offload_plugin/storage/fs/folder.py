@@ -1,14 +1,14 @@
 """The names and permissions of this plugin's files. No other file is counted or deleted."""
 
 import os
-import re
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from ..tier import key_named
+
 SHARDS = 64
 BLOCK_BYTES = 4096
-
-_RECORD_NAME = re.compile(r"[0-9a-f]{64}\.kv")
 
 
 class Folder:
@@ -36,13 +36,17 @@ class Folder:
                 os.fchmod(fd, self._file_mode)
         return fd
 
+    def records_in(self, shard: int) -> Iterator[tuple[bytes, os.stat_result]]:
+        with os.scandir(self.shards[shard]) as entries:
+            for entry in entries:
+                key = entry.name.endswith(".kv") and key_named(entry.name[:-3])
+                if key and shard_of(key) == shard and entry.is_file(follow_symlinks=False):
+                    with suppress(FileNotFoundError):
+                        yield key, entry.stat(follow_symlinks=False)
+
     def record(self, key: bytes) -> str:
         return f"{self.shards[shard_of(key)]}/{key.hex()}.kv"
 
 
 def shard_of(key: bytes) -> int:
     return key[-1] % SHARDS
-
-
-def key_in(name: str) -> bytes | None:
-    return bytes.fromhex(name[:-3]) if _RECORD_NAME.fullmatch(name) else None

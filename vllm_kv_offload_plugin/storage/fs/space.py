@@ -17,7 +17,7 @@ from contextlib import contextmanager, suppress
 import numpy as np
 from numpy.typing import NDArray
 
-from .folder import BLOCK_BYTES, SHARDS, Folder, key_in, shard_of
+from .folder import BLOCK_BYTES, SHARDS, Folder, shard_of
 from .ledger import UNKNOWN, Ledger, locked
 
 # A record's share of its directory, which grows in steps between scans.
@@ -162,15 +162,10 @@ class Space:
     def _scan_shard(self, shard: int) -> tuple[int, NDArray[np.void]]:
         path = self._folder.shards[shard]
         size, times, keys = 0, [], []
-        with os.scandir(path) as entries:
-            for entry in entries:
-                key = key_in(entry.name)
-                if key and shard_of(key) == shard and entry.is_file(follow_symlinks=False):
-                    with suppress(FileNotFoundError):
-                        status = entry.stat(follow_symlinks=False)
-                        size += footprint(status.st_size, status.st_blocks)
-                        times.append(_used_ns(status))
-                        keys.append(key)
+        for key, status in self._folder.records_in(shard):
+            size += footprint(status.st_size, status.st_blocks)
+            times.append(_used_ns(status))
+            keys.append(key)
         found = np.empty(len(keys), _VICTIM)
         found["used_ns"] = times
         found["key"] = np.frombuffer(b"".join(keys), np.uint8).reshape(-1, 32)

@@ -13,9 +13,9 @@ from ...config import ConfigError, Size
 from ...logs import logger
 from ...sizes import format_size
 from ..threads import Threads
-from ..tier import Record, Tier, TierSettings
+from ..tier import Listing, Record, Tier, TierSettings
 from .files import Files
-from .folder import Folder
+from .folder import SHARDS, Folder
 from .ledger import UNKNOWN, locked
 from .space import Space, footprint
 
@@ -78,10 +78,8 @@ class FsTier(Tier):
             return self._space
 
     def _default_bound(self) -> int:
-        with locked(self._folder) as opened:
-            ours = sum(used for used in opened.ledger.used if used != UNKNOWN)
         volume = os.statvfs(self._folder.path)
-        bound = int((volume.f_bavail * volume.f_frsize + ours) * _DEFAULT_SHARE)
+        bound = int((volume.f_bavail * volume.f_frsize + self._used_bytes()) * _DEFAULT_SHARE)
         logger.info(
             "The fs tier in %s has no max_bytes, and takes %s: half the space that others leave.",
             self.settings.root_dir,
@@ -133,6 +131,19 @@ class FsTier(Tier):
     def delete(self, keys: Sequence[bytes]) -> None:
         with suppress(FileNotFoundError):  # No folder, so no record either.
             Space(self._folder, max_bytes=0).delete(keys)
+
+    def scan(self) -> Iterator[Listing]:
+        for shard in range(SHARDS):
+            with suppress(FileNotFoundError):
+                for key, status in self._folder.records_in(shard):
+                    yield Listing(key, status.st_size, status.st_mtime_ns)
+
+    def usage(self) -> tuple[int, int]:
+        return self._used_bytes(), self._prepared().max_bytes
+
+    def _used_bytes(self) -> int:
+        with locked(self._folder) as opened:
+            return sum(used for used in opened.ledger.used if used != UNKNOWN)
 
     def close(self) -> None:
         if self._checker is not None:

@@ -1,23 +1,25 @@
-"""What every tier must do. Subclass `TierContract`, and give it a `settings` fixture."""
+"""What every tier must do."""
 
 import mmap
 import os
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 import pytest
 
-from vllm_kv_offload_plugin import Record
-from vllm_kv_offload_plugin.storage import create_tiers
+from ..storage import create_tiers
+from ..storage.tier import Buffer, Record, Tier
 
 
-def open_tier(settings):
+def open_tier(settings: dict[str, Any]) -> Tier:
     (tier,) = create_tiers([settings])
     tier.open()
     return tier
 
 
-def buffers(*sizes, fill=None):
+def buffers(*sizes: int, fill: int | None = None) -> list[Buffer]:
     """Page-aligned, like a pool's frames."""
     made = [np.frombuffer(mmap.mmap(-1, size), np.uint8) for size in sizes]
     for buffer in made:
@@ -29,19 +31,21 @@ def buffers(*sizes, fill=None):
     return made
 
 
-def record(*sizes, fill=None, used_ns=0):
+def record(*sizes: int, fill: int | None = None, used_ns: int = 0) -> Record:
     return Record(os.urandom(32), buffers(*sizes, fill=fill), used_ns)
 
 
-def read_back(tier, key, *sizes):
+def read_back(tier: Tier, key: bytes, *sizes: int) -> Any:
     target = Record(key, buffers(*sizes, fill=0))
     (size,) = tier.read([target])
     return target.to_bytes() if size == target.size else size
 
 
 class TierContract:
+    """Subclass it, and give it a `settings` fixture: an entry of `secondary_tiers`."""
+
     @pytest.fixture
-    def tier(self, settings):
+    def tier(self, settings: dict[str, Any]) -> Iterator[Tier]:
         tier = open_tier(settings)
         yield tier
         tier.close()
@@ -49,13 +53,13 @@ class TierContract:
     @pytest.mark.parametrize(
         "sizes", [(1,), (4096,), (8192, 4096, 64), (1000, 4096, 64), (3 << 20, 64), (4096,) * 1100]
     )
-    def test_value_comes_back_however_it_is_split(self, tier, sizes):
+    def test_value_comes_back_however_it_is_split(self, tier: Tier, sizes: tuple[int, ...]) -> None:
         written = record(*sizes)
         assert tier.write([written]) == 1
         assert read_back(tier, written.key, *sizes) == written.to_bytes()
         assert read_back(tier, written.key, sum(sizes)) == written.to_bytes()
 
-    def test_batches_keep_their_order(self, tier):
+    def test_batches_keep_their_order(self, tier: Tier) -> None:
         records = [record(100, fill=number) for number in range(40)]
         assert tier.write(records[::2]) == 20
         keys, present = [r.key for r in records], [True, False] * 20
@@ -66,13 +70,13 @@ class TierContract:
         assert [t.to_bytes() for t in targets[::2]] == [r.to_bytes() for r in records[::2]]
 
     @pytest.mark.parametrize("expected", [4095, 4097, 8192])
-    def test_value_of_another_size_shows(self, tier, expected):
+    def test_value_of_another_size_shows(self, tier: Tier, expected: int) -> None:
         for written in (record(4096), record(20_000)):
             tier.write([written])
             assert read_back(tier, written.key, expected) not in (None, expected)
             assert isinstance(read_back(tier, written.key, expected), int)
 
-    def test_deleted_value_is_gone_and_can_be_written_again(self, tier):
+    def test_deleted_value_is_gone_and_can_be_written_again(self, tier: Tier) -> None:
         written = record(100)
         tier.write([written])
         tier.delete([written.key, os.urandom(32)])
@@ -80,10 +84,23 @@ class TierContract:
         tier.write([written])
         assert read_back(tier, written.key, 100) == written.to_bytes()
 
-    def test_another_instance_sees_whole_values_only(self, tier, settings):
+    def test_scan_lists_what_is_there(self, tier: Tier) -> None:
+        if type(tier).scan is Tier.scan:
+            pytest.skip("this tier does not list its values")
+        kept, deleted = [record(100), record(5000)], record(100)
+        tier.write([*kept, deleted])
+        tier.delete([deleted.key])
+        listings = list(tier.scan())
+        found = {listing.key: listing for listing in listings}
+        assert len(found) == len(listings) and deleted.key not in found
+        assert tier.exact_sizes([found[r.key] for r in kept]) == [100, 5000]
+
+    def test_another_instance_sees_whole_values_only(
+        self, tier: Tier, settings: dict[str, Any]
+    ) -> None:
         other, key = open_tier(settings), os.urandom(32)
 
-        def race(number):
+        def race(number: int) -> set[int]:
             user = (tier, other)[number % 2]
             user.write([Record(key, buffers(300_000, fill=number))])
             return set(read_back(user, key, 300_000))

@@ -1,50 +1,54 @@
-"""What every transfer handler must do. Subclass `HandlerContract`, and say how to make yours."""
+"""What every transfer handler must do."""
 
 import random
 import threading
 import time
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import pytest
 import torch
 
-from vllm_kv_offload_plugin.transfer.handler import Copy
-from vllm_kv_offload_plugin.transfer.pages import DevicePages
-from vllm_kv_offload_plugin.transfer.pool import HostPool
-from vllm_kv_offload_plugin.transfer.proof import open_proven_handler
+from ..transfer.handler import Copy, CopyResult, TransferHandler
+from ..transfer.pages import DevicePages
+from ..transfer.pool import HostPool
+from ..transfer.proof import open_proven_handler
 
 BLOCKS = 12
 
+Layers = list[list[torch.Tensor]]
+Layout = Callable[[torch.device], Layers]
 
-def layers_outermost(device):
+
+def layers_outermost(device: torch.device) -> Layers:
     return [list(torch.empty(3, BLOCKS, 2, 16, 8, dtype=torch.float16, device=device))]
 
 
-def blocks_outermost(device):
+def blocks_outermost(device: torch.device) -> Layers:
     return [list(torch.empty(BLOCKS, 3, 2, 16, 8, dtype=torch.bfloat16, device=device).unbind(1))]
 
 
-def heads_outermost(device):
+def heads_outermost(device: torch.device) -> Layers:
     return [[layer.transpose(0, 1) for layer in torch.empty(2, 4, BLOCKS, 16, 8, device=device)]]
 
 
-def kernel_blocks_with_padding(device):
+def kernel_blocks_with_padding(device: torch.device) -> Layers:
     return [[torch.empty(BLOCKS * 4, 80, device=device)[:, :64].unflatten(1, (1, 8, 8))]]
 
 
-def overlaid_groups_of_unequal_pages(device):
+def overlaid_groups_of_unequal_pages(device: torch.device) -> Layers:
     raw = torch.empty(2, BLOCKS, 6000, dtype=torch.uint8, device=device)
     attention = [layer[:, :4096].view(torch.float16) for layer in raw]
     return [[*attention, attention[0]], [raw[0, :, :1001]], []]  # One alias, and one empty group.
 
 
-def side_buffers(device):
+def side_buffers(device: torch.device) -> Layers:
     index = torch.empty(BLOCKS, 16, 3, dtype=torch.uint8, device=device)
     scales = torch.empty(BLOCKS, 16, device=device)
     return [[torch.empty(BLOCKS, 16, 64, device=device).to(torch.float8_e4m3fn), index, scales]]
 
 
-def large_pages(device):
+def large_pages(device: torch.device) -> Layers:
     return [list(torch.empty(2, BLOCKS, 8, 16, 256, dtype=torch.float16, device=device))]
 
 
@@ -59,7 +63,7 @@ LAYOUTS = [
 ]
 
 
-def storages(pages):
+def storages(pages: DevicePages) -> list[torch.Tensor]:
     found = {t.untyped_storage().data_ptr(): t for group in pages.layers for t in group}
     return [
         torch.empty(0, dtype=torch.uint8, device=t.device).set_(t.untyped_storage())
@@ -67,16 +71,18 @@ def storages(pages):
     ]
 
 
-def scramble(pages):
+def scramble(pages: DevicePages) -> None:
     for storage in storages(pages):
         storage.copy_(torch.randint(256, storage.shape, dtype=torch.uint8))
 
 
-def raw(layer):
+def raw(layer: torch.Tensor) -> torch.Tensor:
     return layer.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[layer.element_size()])
 
 
-def make_cache(layout, device, parts=1):
+def make_cache(
+    layout: Layout, device: torch.device, parts: int = 1
+) -> tuple[DevicePages, HostPool]:
     """A block of the largest group takes about `parts` frames."""
     torch.manual_seed(0)
     pages = DevicePages(layout(device), BLOCKS, device)
@@ -86,8 +92,9 @@ def make_cache(layout, device, parts=1):
     return pages, HostPool(BLOCKS * sum(block_frames), frame_bytes, block_frames)
 
 
-def wait_for(handler, count=1):
-    results, deadline = [], time.monotonic() + 60
+def wait_for(handler: TransferHandler, count: int = 1) -> list[CopyResult]:
+    results: list[CopyResult] = []
+    deadline = time.monotonic() + 60
     while len(results) < count:
         assert time.monotonic() < deadline, "a job was never reported"
         results += handler.poll()
@@ -98,18 +105,20 @@ def wait_for(handler, count=1):
 class Bench(NamedTuple):
     pages: DevicePages
     pool: HostPool
-    handler: object
+    handler: TransferHandler
 
 
 class HandlerContract:
+    """Subclass it, and set `handler_class`, and `device` if it is not the CPU."""
+
     device = torch.device("cpu")
-    handler_class: type
+    handler_class: type[TransferHandler]
 
     @pytest.fixture
-    def open_bench(self):
+    def open_bench(self) -> Iterator[Callable[..., Bench]]:
         handlers = []
 
-        def open_bench(layout, parts=1):
+        def open_bench(layout: Layout, parts: int = 1) -> Bench:
             pages, pool = make_cache(layout, self.device, parts)
             handlers.append(self.handler_class(pages, pool))
             return Bench(pages, pool, handlers[-1])
@@ -121,7 +130,9 @@ class HandlerContract:
     @pytest.mark.parametrize("scattered", [False, True])
     @pytest.mark.parametrize("parts", [1, 3])
     @pytest.mark.parametrize("layout", LAYOUTS)
-    def test_blocks_come_back_and_nothing_else_changes(self, open_bench, layout, parts, scattered):
+    def test_blocks_come_back_and_nothing_else_changes(
+        self, open_bench: Callable[..., Bench], layout: Layout, parts: int, scattered: bool
+    ) -> None:
         pages, pool, handler = open_bench(layout, parts)
         sources, targets, frames = [*range(BLOCKS)], [*range(BLOCKS)], [*range(len(pool.frames))]
         shuffler = random.Random(0)
@@ -133,16 +144,16 @@ class HandlerContract:
             taken = [frames.pop(0) for _ in range(4 * pool.block_frames[group])]
             stores.append(Copy(group, sources[4 * group : 4 * group + 4], taken))
             loads.append(Copy(group, targets[4 * group : 4 * group + 4], taken))
-        stored = [[raw(t)[c.block_ids].cpu() for t in pages.layers[c.group]] for c in stores]
+        stored = [[raw(t)[list(c.block_ids)].cpu() for t in pages.layers[c.group]] for c in stores]
         handler.store(7, stores)
         assert [(r.job_id, r.error) for r in wait_for(handler)] == [(7, None)]
         assert not pool.frames[frames].any(), "a frame of no copy was written"
 
-        def expected_after_load():
+        def expected_after_load() -> list[torch.Tensor]:
             before = [storage.clone() for storage in storages(pages)]
             for copy, contents in zip(loads, stored, strict=True):
                 for layer, content in zip(pages.layers[copy.group], contents, strict=True):
-                    raw(layer)[copy.block_ids] = content.to(self.device)
+                    raw(layer)[list(copy.block_ids)] = content.to(self.device)
             after = [storage.cpu().clone() for storage in storages(pages)]
             for storage, original in zip(storages(pages), before, strict=True):
                 storage.copy_(original)
@@ -154,7 +165,7 @@ class HandlerContract:
         assert [(r.job_id, r.error) for r in wait_for(handler)] == [(8, None)]
         assert all(s.cpu().equal(e) for s, e in zip(storages(pages), expected, strict=True))
 
-    def test_each_job_is_reported_once(self, open_bench):
+    def test_each_job_is_reported_once(self, open_bench: Callable[..., Bench]) -> None:
         _, _, handler = open_bench(layers_outermost)
         for job_id in range(BLOCKS):
             submit = handler.load if job_id % 3 == 0 else handler.store
@@ -165,7 +176,7 @@ class HandlerContract:
         assert handler.poll() == []
 
     @pytest.mark.parametrize("layout", LAYOUTS)
-    def test_proof_passes_and_leaves_the_cache_as_it_was(self, layout):
+    def test_proof_passes_and_leaves_the_cache_as_it_was(self, layout: Layout) -> None:
         pages, pool = make_cache(layout, self.device)
         before = [storage.clone() for storage in storages(pages)]
         threads = set(threading.enumerate())

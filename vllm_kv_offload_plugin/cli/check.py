@@ -1,0 +1,190 @@
+"""`kv-offload check`: finds what would stop the start, before a model is loaded."""
+
+import argparse
+import difflib
+import json
+import os
+import shlex
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from importlib import import_module
+from importlib.metadata import PackageNotFoundError, entry_points, version
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..config import ConfigError, Settings
+from ..connector.budget import memory_limit
+from ..sizes import format_size
+from ..spec import find_policy, find_spec
+from ..storage import create_tiers, ignored_settings, label, record
+from ..storage.tier import Record
+from .config_file import connectors_in, read_config
+from .console import positive, typed
+from .errors import UsageError
+from .targets import Target
+
+EXAMPLES = """
+  kv-offload check '{"cpu_bytes_to_use": "64GiB"}'
+  kv-offload check kv-transfer-config.json --replicas 2
+"""
+_PACKAGE = "vllm_kv_offload_plugin"
+_ROLES = ("kv_both", "kv_producer", "kv_consumer")
+_OUTER_KEYS = (
+    "kv_connector",
+    "kv_connector_module_path",
+    "kv_connector_extra_config",
+    "kv_role",
+    "kv_load_failure_policy",
+)
+# The engine, its weights on their way to the device, and the page cache need the rest.
+_COMFORTABLE_SHARE = 0.8
+_TRIAL_BYTES = 4096
+
+
+class _Finding(NamedTuple):
+    check: str
+    status: str
+    detail: str
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("config", help="--kv-transfer-config or its kv_connector_extra_config: JSON, a file, or -")
+    add("--replicas", type=typed(positive), default=1, help="data-parallel replicas on this host")
+
+
+def run(options: argparse.Namespace) -> None:
+    config = read_config(options.config)
+    names = ("KVOffloadConnector", "OffloadingConnector")
+    ours = [c for c in connectors_in(config) if c.get("kv_connector") in names]
+    if not ours:
+        raise UsageError(
+            'The config does not use this plugin. Set "kv_connector": "KVOffloadConnector".'
+        )
+    findings = [_try("vLLM", _check_vllm)]
+    secrets: list[str] = []
+    for connector in ours:
+        findings += _check_connector(connector, options.replicas, secrets)
+    if "MultiConnector" in config.values() and config.get("kv_load_failure_policy") != "recompute":
+        fix = 'Add "kv_load_failure_policy": "recompute", or a failed load fails its request.'
+        findings.append(_Finding("MultiConnector", "warning", fix))
+    failures = sum(finding.status == "failed" for finding in findings)
+    flag = None if failures else _flag(config, secrets)
+    if options.json:
+        checks = [finding._asdict() for finding in findings]
+        print(json.dumps({"ok": not failures, "checks": checks, "flag": flag}, indent=2))
+    else:
+        for finding in findings:
+            print(f"{finding.status:<8}{finding.check}: {finding.detail}")
+        if flag:
+            print(f"\nvllm serve MODEL {flag}")
+            if "***" in flag:
+                print("Put your secrets in place of ***.")
+    if failures:
+        raise UsageError(f"{failures} of {len(findings)} checks failed.")
+
+
+def _try(name: str, check: Callable[[], str]) -> _Finding:
+    try:
+        return _Finding(name, "ok", check())
+    except (ConfigError, UsageError) as error:
+        return _Finding(name, "failed", str(error))
+
+
+def _check_vllm() -> str:
+    try:
+        import_module("..connector.compat", __package__)
+    except PackageNotFoundError:
+        raise UsageError("It is not installed beside this plugin. Run: pip install vllm") from None
+    return f"{version('vllm')} is supported."
+
+
+def _check_selection(connector: dict[str, Any]) -> str:
+    """Whether vLLM would load this plugin."""
+    for key in connector.keys() - _OUTER_KEYS:
+        if key in Settings.model_fields:
+            raise UsageError(f"{key} belongs inside kv_connector_extra_config.")
+        if nearest := difflib.get_close_matches(key, _OUTER_KEYS, n=1, cutoff=0.85):
+            raise UsageError(f"{key!r} is not a setting. Did you mean {nearest[0]!r}?")
+    if connector.get("kv_role") not in _ROLES:
+        raise UsageError('vLLM needs a kv_role. Set "kv_role": "kv_both".')
+    if (module := connector.get("kv_connector_module_path")) is not None:
+        if module != _PACKAGE:
+            raise UsageError(f'Set kv_connector_module_path to "{_PACKAGE}", or remove it.')
+        return "kv_connector_module_path selects the plugin."
+    if connector["kv_connector"] == "OffloadingConnector":
+        raise UsageError('OffloadingConnector selects vLLM\'s own. Name "KVOffloadConnector".')
+    plugins = entry_points(group="vllm.general_plugins")
+    name = next((point.name for point in plugins if point.module.startswith(_PACKAGE)), None)
+    if name is None:
+        raise UsageError("vLLM would not find the plugin. Install it with pip, beside vLLM.")
+    if name not in os.environ.get("VLLM_PLUGINS", name).split(","):
+        raise UsageError(f"VLLM_PLUGINS leaves the plugin out. Add {name} to it.")
+    return "vLLM finds KVOffloadConnector."
+
+
+def _check_connector(
+    connector: dict[str, Any], replicas: int, secrets: list[str]
+) -> Iterator[_Finding]:
+    yield _try("entry point", partial(_check_selection, connector))
+    values = connector.get("kv_connector_extra_config", {})
+    try:
+        settings = Settings.parse(values)
+        find_spec(settings)
+        find_policy(settings.eviction_policy, settings.cache_policy_module_path)
+        tiers = create_tiers(settings.secondary_tiers)
+    except ConfigError as error:
+        yield _Finding("settings", "failed", str(error))
+        return
+    yield _Finding("settings", "ok", "All are valid. The chunk size is checked against the model.")
+    yield from (_Finding("settings", "warning", note) for note in ignored_settings(values, tiers))
+    yield _check_memory(settings.cpu_bytes_to_use * replicas)
+    for position, tier in enumerate(tiers):
+        secrets += filter(None, tier.secrets)
+        target = Target(label(position, tier), tier)
+        yield _try(f"tier {target.name}", partial(_check_tier, target))
+
+
+def _check_memory(size: int) -> _Finding:
+    limit, whose = memory_limit()
+    detail = f"The pool takes {format_size(size)} of the {whose}'s {format_size(limit)}."
+    if size > limit:
+        return _Finding("memory", "failed", f"{detail} Lower cpu_bytes_to_use.")
+    if size > limit * _COMFORTABLE_SHARE:
+        return _Finding("memory", "warning", f"{detail} That leaves little for the engine.")
+    return _Finding("memory", "ok", detail)
+
+
+def _check_tier(target: Target) -> str:
+    key = os.urandom(record.KEY_BYTES)
+    with target.opened() as tier:
+        started = time.perf_counter()
+        if not tier.settings.writes:
+            tier.contains([key])
+            return "It answers. It is read-only, so nothing was written."
+        payload = np.frombuffer(os.urandom(_TRIAL_BYTES), np.uint8)
+        if not tier.write([Record(key, record.seal(key, [payload]), time.time_ns())]):
+            raise UsageError("It has no room for one small record. Raise its bound.")
+        try:
+            buffers = record.blank([np.zeros(_TRIAL_BYTES, np.uint8)])
+            (size,) = tier.read([Record(key, buffers)])
+        finally:
+            tier.delete([key])
+        if size is None or not record.is_intact(key, buffers, size):
+            raise UsageError("A record did not come back as it was written. Check the store.")
+        return f"A record went there and back in {1000 * (time.perf_counter() - started):.0f} ms."
+
+
+def _flag(config: dict[str, Any], secrets: list[str]) -> str:
+    def masked(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: masked(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(masked, value))
+        for secret in secrets if isinstance(value, str) else ():
+            value = value.replace(secret, "***")
+        return value
+
+    return f"--kv-transfer-config {shlex.quote(json.dumps(masked(config), ensure_ascii=False))}"

@@ -1,0 +1,89 @@
+"""`kv-offload verify`: reads every record, and checks it as an engine would."""
+
+import argparse
+import json
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ..sizes import format_size
+from ..storage import record
+from ..storage.tier import Listing, Record, Tier
+from . import inventory
+from .console import Columns, progress, table
+from .errors import UsageError
+
+EXAMPLES = """
+  kv-offload verify /mnt/kv
+  kv-offload verify /mnt/kv --delete
+"""
+_BATCH_BYTES = 64 << 20
+_BATCH_RECORDS = 256
+# A stored size is not trusted with more memory than this.
+_LARGEST_RECORD = 2 << 30
+_COLUMNS: Columns = {
+    "tier": ("Tier", str),
+    "records": ("Records", "{:,}".format),
+    "bytes": ("Size", format_size),
+    "bad": ("Bad", "{:,}".format),
+    "deleted": ("Deleted", "{:,}".format),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    inventory.add_arguments(parser)
+    parser.add_argument("--delete", action="store_true", help="delete the bad records")
+
+
+def run(options: argparse.Namespace) -> None:
+    rows = inventory.for_each_tier(options, partial(_verify, deletes=options.delete))
+    print(json.dumps(rows, indent=2) if options.json else table(_COLUMNS, rows))
+    if left := sum(row["bad"] - row["deleted"] for row in rows):
+        raise UsageError(f"{left} bad record(s). No engine serves them; --delete removes them.")
+
+
+def _verify(found: inventory.Inventory, *, deletes: bool) -> dict[str, Any]:
+    listings, bad = found.all_records, []
+    size = sum(listing.size for listing in listings)
+    with progress(total=size, desc=f"Verifying {found.name}", unit="B", unit_scale=True) as bar:
+        for batch in _batches(listings):
+            keys = _bad_keys(found.tier, batch)
+            if keys and deletes:
+                found.tier.delete(keys)
+            bad += [key.hex() for key in keys]
+            bar.update(sum(listing.size for listing in batch))
+    counts = {"records": len(listings), "bytes": size, "bad": len(bad)}
+    return {"tier": found.name, **counts, "deleted": len(bad) * deletes, "bad_keys": bad}
+
+
+def _batches(listings: Sequence[Listing]) -> Iterator[list[Listing]]:
+    batch, size = [], 0
+    for listing in listings:
+        batch.append(listing)
+        size += listing.size
+        if size >= _BATCH_BYTES or len(batch) == _BATCH_RECORDS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _bad_keys(tier: Tier, batch: Sequence[Listing]) -> list[bytes]:
+    """A record that an engine has evicted or replaced meanwhile is not bad."""
+    sizes = dict(zip([listing.key for listing in batch], tier.exact_sizes(batch), strict=True))
+    absurd = [
+        key for key, size in sizes.items() if not record.TRAILER_BYTES < size <= _LARGEST_RECORD
+    ]
+    records = [
+        Record(key, record.blank([np.empty(size - record.TRAILER_BYTES, np.uint8)]))
+        for key, size in sizes.items()
+        if key not in absurd
+    ]
+    present = tier.contains(absurd) if absurd else []
+    return [key for key, there in zip(absurd, present, strict=True) if there] + [
+        r.key
+        for r, size in zip(records, tier.read(records) if records else [], strict=True)
+        if size in (0, r.size) and not record.is_intact(r.key, r.buffers, size or 0)
+    ]

@@ -1,0 +1,35 @@
+"""Names that vLLM's own connector takes, and that mean nothing here. See docs/migrating.md."""
+
+_NEVER_SLOWS = "a slow tier always loses stores instead of slowing the engine"
+_OWN_THREADS = "each tier has a fixed set of threads"
+_USE_FS_TIER = (
+    'Remove it. In place of FSOffloadingSpec, set cpu_bytes_to_use and "secondary_tiers": '
+    '[{"type": "fs", "root_dir": ...}]; there is no GPUDirect Storage'
+)
+_NO_PEERS = (
+    'Share KV through a "valkey" tier or an "fs" tier on a shared volume. For prefill and decode '
+    "on separate engines, put NixlConnector beside this one in a MultiConnector"
+)
+
+NO_EFFECT = {
+    "canonical_layout": "engines share stored KV only at the same TP size",
+    "sync_load_budget_bytes": "loads are always asynchronous",
+    "tier_poll_interval_s": "no tier is polled",
+    "backpressure": _NEVER_SLOWS,
+}
+NO_EFFECT_IN_TIER = {
+    "backpressure": _NEVER_SLOWS,
+    "n_read_threads": _OWN_THREADS,
+    "n_write_threads": _OWN_THREADS,
+    "io_threads": _OWN_THREADS,
+}
+REFUSED = dict.fromkeys(
+    ("root_dir", "fs_index_size", "fs_backend", "fs_backend_module_path", "gds_max_io_threads"),
+    _USE_FS_TIER,
+)
+REFUSED_SPECS = {"FSOffloadingSpec": _USE_FS_TIER}
+REFUSED_TIERS = {
+    "p2p": _NO_PEERS,
+    "kvcr": _NO_PEERS,
+    "example": 'For a tier in memory, use "fs" with a root_dir under /dev/shm',
+}
