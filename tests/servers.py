@@ -1,4 +1,4 @@
-"""Real Valkey and S3 servers on loopback."""
+"""Real Valkey, S3 and Prometheus servers on loopback."""
 
 import json
 import os
@@ -9,6 +9,9 @@ import subprocess
 import time
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from urllib.error import HTTPError
+from urllib.parse import urlencode, urlsplit
+from urllib.request import urlopen
 
 import pytest
 
@@ -121,3 +124,26 @@ def s3_server(folder):
 
         wait_until(takes_objects, 90)
         yield {"type": "s3", "bucket": "cache", "endpoint": endpoint}
+
+
+@contextmanager
+def prometheus(folder, target_url, rules):
+    """Scrapes twice a second. Yields `ask(endpoint, **parameters)`, for its HTTP API."""
+    folder.mkdir(parents=True)
+    scrape = {"job_name": "vllm", "static_configs": [{"targets": [urlsplit(target_url).netloc]}]}
+    often = dict.fromkeys(("scrape_interval", "scrape_timeout", "evaluation_interval"), "500ms")
+    config = {"global": often, "rule_files": [str(rules)], "scrape_configs": [scrape]}
+    (folder / "prometheus.yml").write_text(json.dumps(config))
+    port = free_port()
+
+    def ask(endpoint, **parameters):
+        url = f"http://127.0.0.1:{port}/api/v1/{endpoint}?{urlencode(parameters)}"
+        try:
+            with urlopen(url, timeout=30) as response:
+                return json.load(response)["data"]
+        except HTTPError as error:
+            assert error.code == 503, error.read()  # It is still starting.
+            return {"result": []}
+
+    with _running([program("prometheus"), f"--web.listen-address=127.0.0.1:{port}"], folder, port):
+        yield ask

@@ -134,7 +134,7 @@ def test_record_that_goes_between_probe_and_read_is_not_tried_for_ever(start):
     world.run_until(lambda: len(calls(world, "contains")) == 2)
     del world.stores[0][list(world.stores[0])[5]]
     world.drain()
-    assert (world.hits[request], len(calls(world, "read"))) == (40, 1)
+    assert (world.hits[request], len(calls(world, "read"))) == (40, 2)  # One read, in two jobs.
     assert from_tiers(world, ask(100)) == 96
 
 

@@ -1,7 +1,9 @@
 import pytest
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--all-installs"):
+        items[:] = [i for i in items if not i.name.endswith(("prompt[sdist]", "prompt[git]"))]
     for item in items:
         if item.path.parent.name == "engine":
             item.add_marker(pytest.mark.engine)

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Frames: TypeAlias = "array[int]"
+FRAME_NUMBER_BYTES = 4
 
 _GOOD_FILL = 0.97
 _MOST_FRAMES_IN_SMALLEST_BLOCK = 64
@@ -43,8 +44,8 @@ def _aligned(size: int) -> int:
     return paged if paged <= size * 1.01 else math.ceil(size / 16) * 16
 
 
-def no_frames(count: int = 0) -> Frames:
-    return array("i", bytes(4 * count))
+def no_frames() -> Frames:
+    return array("i")
 
 
 def _indices(frames: Frames) -> NDArray[np.int32]:

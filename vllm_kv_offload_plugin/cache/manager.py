@@ -101,7 +101,7 @@ class OffloadingManager:
         for run, shelf, start, stop in lease.shelves(slots.group, slots.blocks[:written]):
             offset = run.start * self._shape.chunk_blocks - first
             frames = slots.frames[(start + offset) * size : (stop + offset) * size]
-            shelf.frames[start * size : stop * size] = frames
+            shelf.put_frames(start, stop, frames)
             shelf.mark(self._stored_state, start, stop)
         if written:
             lease.stored_end = max(lease.stored_end, (first + written) // self._shape.chunk_blocks)

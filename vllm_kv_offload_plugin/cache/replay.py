@@ -25,6 +25,7 @@ class Replay:
     def start(self, keys: Keys, context: ReqContext) -> list[Slots]:
         """Returns the request's stores in flight."""
         fork, admitted = min(manager.touch(keys, context) for manager in self.managers)
+        self.cache.index.policy.step(self.cache.now)
         end = min(len(keys), admitted)
         stores = []
         for manager in sorted(self.managers, key=lambda manager: manager.group.is_sparse):

@@ -12,13 +12,14 @@ for a second. So they are hidden from it, and whoever drops a run must break its
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from msgspec import Struct, field
 
 from .accounts import Account
-from .frames import Frames, no_frames
+from .frames import FRAME_NUMBER_BYTES, Frames
 from .keys import Keys
 from .lookup import Answer
 
@@ -41,23 +42,33 @@ class Shelf(Struct, gc=False, eq=False):
     shape: Shape
     account: Account
     states: bytearray = field(default_factory=bytearray)
-    frames: Frames = field(default_factory=no_frames)
+    frames: bytearray = field(default_factory=bytearray)
+    """Packed, since the garbage collector would visit an array."""
 
     def grow(self, chunks: int) -> None:
         blocks = chunks * self.shape.chunk_blocks
         self.states += bytes(blocks)
-        self.frames.frombytes(bytes(blocks * self.shape.block_frames * self.frames.itemsize))
+        self.frames += bytes(blocks * self._block_bytes)
+
+    @property
+    def _block_bytes(self) -> int:
+        return self.shape.block_frames * FRAME_NUMBER_BYTES
 
     def cut(self, chunk: int) -> Shelf:
         """Remove the chunks from `chunk` on, and return them."""
         block = chunk * self.shape.chunk_blocks
-        frame = block * self.shape.block_frames
-        tail = Shelf(self.shape, self.account, self.states[block:], self.frames[frame:])
-        del self.states[block:], self.frames[frame:]
+        offset = block * self._block_bytes
+        tail = Shelf(self.shape, self.account, self.states[block:], self.frames[offset:])
+        del self.states[block:], self.frames[offset:]
         return tail
 
     def frames_of(self, start: int, stop: int) -> Frames:
-        return self.frames[start * self.shape.block_frames : stop * self.shape.block_frames]
+        size = self._block_bytes
+        return array("i", self.frames[start * size : stop * size])
+
+    def put_frames(self, start: int, stop: int, frames: Frames) -> None:
+        size = self._block_bytes
+        self.frames[start * size : stop * size] = frames.tobytes()
 
     def spans(self, state: int, start: int, stop: int) -> Iterator[tuple[int, int]]:
         """The stretches of blocks in one state. The caller may rewrite each as it comes."""

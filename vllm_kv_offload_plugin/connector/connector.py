@@ -192,7 +192,10 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):
 
     def wait_for_save(self) -> None:
         if self._worker and self._connector_metadata is not NO_ORDERS:
-            self._worker.start_stores(self._get_connector_metadata())
+            orders = self._get_connector_metadata()
+            self._worker.start_stores(orders)
+            if orders.only_waits:
+                self._worker.linger()
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
         return self._worker.take_results() if self._worker else KVConnectorTransferResults()

@@ -44,6 +44,8 @@ class Orders(KVConnectorMetadata):
     tier_orders: Sequence[TierOrder] = ()
     weights_may_differ: bool = False
     """Workers must fingerprint their weights again before they use a tier."""
+    only_waits: bool = False
+    """No request can run until some job has ended, so workers may wait a moment for that."""
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         """Most steps have no orders, and send only this name."""

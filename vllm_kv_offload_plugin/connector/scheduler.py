@@ -181,10 +181,15 @@ class SchedulerHalf:
             self._stores.advance(tracked, tokens)
         loads, stores = self._loads.orders, self._stores.take_orders()
         tier_orders, weights_may_differ = self._tiers.plan_step(output)
-        if not (loads or stores or tier_orders or weights_may_differ):
+        only_waits = not scheduled and self._all_wait()
+        if not (loads or stores or tier_orders or weights_may_differ or only_waits):
             return NO_ORDERS
         self._loads.orders = []
-        return Orders(loads, stores, tier_orders, weights_may_differ)
+        return Orders(loads, stores, tier_orders, weights_may_differ, only_waits)
+
+    def _all_wait(self) -> bool:
+        requests = self._requests.values()
+        return bool(requests) and not any(tracked.has_run for tracked in requests)
 
     def record(self, reports: Reports) -> None:
         self.shared.cache.now = self._clock()

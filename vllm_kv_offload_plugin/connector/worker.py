@@ -16,6 +16,10 @@ from .messages import POOL_JOB, Orders, Outcome, Report, Reports
 from .ranks import Share
 from .tiers.worker import TierWorker
 
+# An empty step takes about 2 ms. Waiting in one saves another, and leaves the GIL to the jobs.
+_LINGER_POLL_S = 0.0002
+_LINGER_POLLS = 16
+
 
 @dataclass(slots=True)
 class _Running:
@@ -81,6 +85,17 @@ class WorkerHalf:
     def start_stores(self, orders: Orders) -> None:
         for job_id, copies in orders.stores:
             self._start(job_id, copies if self._share.stores else [], None)
+
+    def linger(self) -> None:
+        """Give the jobs that requests wait for a few milliseconds to end within this step."""
+        for _ in range(_LINGER_POLLS):
+            self._collect()
+            is_loading = any(job.request_id is not None for job in self._running.values())
+            if self._results.finished_recving or not (
+                is_loading or (self._tiers and self._tiers.is_awaited)
+            ):
+                return
+            time.sleep(_LINGER_POLL_S)
 
     def _start(self, job_id: int, copies: Sequence[Copy], request_id: str | None) -> None:
         copies = [copy for copy in copies if self._block_bytes[copy.group]]

@@ -132,6 +132,12 @@ class TierRunner:
     def is_idle(self) -> bool:
         return not self._jobs and not self._refused
 
+    @property
+    def is_awaited(self) -> bool:
+        """Whether a probe or a read is under way."""
+        jobs = self._jobs.values()
+        return any(j.lane is not Lane.WRITE and not (j.stuck or j.future.done()) for j in jobs)
+
     def poll(self) -> Iterator[Ending]:
         refused, self._refused = self._refused, []
         yield from refused

@@ -9,7 +9,7 @@ from ..tree import Run
 from .survival import FEATURES, SurvivalModel
 
 # After a refit all values are out of date. They are renewed this many at a time.
-_RENEWED_AT_ONCE = 1024
+_RENEWED_AT_ONCE = 512
 _VALUED_SINGLY = 2
 # One pass over all candidates finds this many of the lowest.
 _SHORTLISTED = 128
@@ -22,7 +22,7 @@ _NONE_LISTED = (-np.inf, -np.inf)
 class Candidates:
     def __init__(self, model: SurvivalModel) -> None:
         self._model = model
-        self._runs: list[Run] = []
+        self._runs: dict[int, Run] = {}  # By row. The garbage collector would visit a list.
         self._rows: dict[Run, int] = {}
         self._spells = np.zeros(64, _COLUMNS)
         self._values = np.zeros(64)
@@ -44,7 +44,7 @@ class Candidates:
     def put(self, run: Run, traits: tuple[int, ...], opened_at: float, weight: float) -> None:
         row = self._rows.setdefault(run, len(self._runs))
         if row == len(self._runs):
-            self._runs.append(run)
+            self._runs[row] = run
             if row == len(self._values):
                 self._spells, self._values, self._valid_until, self._accounts = (
                     np.concatenate([column, column]) for column in self._columns()
@@ -61,7 +61,7 @@ class Candidates:
         if row is None:
             return
         self._unvalued.discard(run)
-        last = self._runs.pop()
+        last = self._runs.pop(len(self._runs) - 1)
         if last is not run:
             self._runs[row], self._rows[last] = last, row
             for column in self._columns():

@@ -90,7 +90,6 @@ class HazardPolicy(Policy):
             note = _Note(open_spell(new, kind, follows_up + int(gap)), turn)
             for run in new:
                 run.note = note
-        self.step(now)
 
     def _close(self, known: Sequence[Run], seen: int, now: float) -> None:
         for spell in dict.fromkeys(run.note.spell for run in known):

@@ -46,7 +46,7 @@ _PRIOR_HAZARD = 0.05 * np.minimum(_WIDTHS, 1)
 _PRIOR_EVENTS = 20
 _REMEMBERED_SPELLS = 32_768
 # A slice of a refit makes one pass over about this many spells.
-_SLICE_SPELLS = 16_384
+_SLICE_SPELLS = 8192
 
 
 def _bucket(ages: Floats) -> NDArray[np.intp]:

@@ -19,6 +19,9 @@ from .orders import Probe, Read
 from .state import TierBoard, TierJob, TierState, adapter_of, part_of
 
 _MOST_JOBS = 64
+# Small records are bound by latency, so even a read of few bytes is split.
+_PARALLEL_JOBS = 4
+_FEWEST_JOB_CHUNKS = 8
 # Queued requests may take this share of RAM. The rest is for those that run.
 _QUEUED_SHARE = 0.5
 
@@ -237,10 +240,9 @@ class Prefetches:
         shapes, size = self._shared.cache.shapes, self._layout.chunk_tokens
         holdings = [(t, prefetch.holdings[t]) for t in self._tiers if t in prefetch.holdings]
         pieces = []
-        job_chunks = max(
-            self._job_frames // max(s.chunk_blocks * s.block_frames for s in shapes),
-            (end - start) // _MOST_JOBS,
-        )
+        by_bytes = self._job_frames // max(s.chunk_blocks * s.block_frames for s in shapes)
+        by_count = max((end - start) // _PARALLEL_JOBS, _FEWEST_JOB_CHUNKS)
+        job_chunks = max(min(by_bytes, by_count), (end - start) // _MOST_JOBS)
         for tier, held in holdings if self._board.dense else ():
             step = max(job_chunks // tier.span, 1) * tier.span
             while start < (reach := min(held.dense_end, end)):

@@ -97,6 +97,10 @@ class TierWorker:
             progress.usage = tier.usage() if progress.size else None
         return None
 
+    @property
+    def is_awaited(self) -> bool:
+        return any(runner.is_awaited for runner in self._runners)
+
     def take_reports(self) -> list[Report]:
         reports, self._reports = self._reports, []
         for runner in self._runners:

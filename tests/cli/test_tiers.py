@@ -1,0 +1,169 @@
+"""`ls`, `verify` and `prune`, on each real tier."""
+
+import json
+import os
+import threading
+import time
+from contextlib import ExitStack
+
+import pytest
+
+from vllm_kv_offload_plugin import Record
+from vllm_kv_offload_plugin.cli import main
+from vllm_kv_offload_plugin.storage import record
+from vllm_kv_offload_plugin.storage.labels import write_label
+from vllm_kv_offload_plugin.testing.tiers import buffers, open_tier, read_back
+
+from ..servers import s3_server, valkey_cluster, valkey_server
+
+OLD, NEW = b"old-one.", b"new-one."
+DAY_NS = 86_400 * 10**9
+
+
+def put(tier, model, count, age_days=0):
+    used_ns = time.time_ns() - age_days * DAY_NS
+    keys = [model + os.urandom(24) for _ in range(count)]
+    tier.write([Record(k, record.seal(k, buffers(8192)), used_ns - n) for n, k in enumerate(keys)])
+    write_label(tier, model, f"org/{model.decode()}\x1b (vLLM 0.35, TP 1, PP 1)", used_ns)
+    return keys
+
+
+@pytest.fixture
+def cli(capsys):
+    """Returns the rows, or the error."""
+
+    def cli(*arguments):
+        status = main([*map(str, arguments), "--json"])
+        printed = capsys.readouterr()
+        return printed.err if status else json.loads(printed.out)
+
+    return cli
+
+
+@pytest.fixture
+def folder(tmp_path):
+    root = tmp_path / "kv cachè"
+    tier = open_tier({"type": "fs", "root_dir": str(root), "max_bytes": "64MiB"})
+    yield root, tier
+    tier.close()
+
+
+@pytest.fixture(
+    params=["fs", "valkey", *(pytest.param(k, marks=pytest.mark.slow) for k in ("cluster", "s3"))]
+)
+def store(request, tmp_path):
+    """How the command line names a tier, and the tier."""
+    with ExitStack() as stack:
+        if request.param == "fs":
+            yield request.getfixturevalue("folder")
+            return
+        if request.param == "s3":
+            settings = stack.enter_context(s3_server(tmp_path)) | {"prefix": "a/b"}
+            name = f"s3://cache/a/b?endpoint={settings['endpoint']}"
+        elif request.param == "cluster":
+            name = f"valkey://127.0.0.1:{stack.enter_context(valkey_cluster(tmp_path))}"
+            settings = {"type": "valkey", "url": name}
+        else:
+            url = f"valkey://127.0.0.1:{stack.enter_context(valkey_server(tmp_path))[0]}"
+            settings = {"type": "valkey", "url": url, "key_prefix": "[odd]*"}
+            name = json.dumps({"cpu_bytes_to_use": 1, "secondary_tiers": [settings]})
+        tier = open_tier(settings)
+        yield name, tier
+        tier.close()
+
+
+def test_list_verify_and_prune_by_model(cli, store):
+    name, tier = store
+    assert cli("ls", name) == []
+    old, new = put(tier, OLD, 5), put(tier, NEW, 3)
+    assert [(r["model_id"], r["model"].split()[0], r["records"]) for r in cli("ls", name)] == [
+        (OLD.hex(), "org/old-one.", 6),
+        (NEW.hex(), "org/new-one.", 4),
+    ]
+    assert cli("verify", name)[0]["bad"] == 0
+    tier.delete(old[:3])
+    damaged = [buffers(8192 + 64), buffers(10), record.seal(old[3], buffers(8192))]
+    tier.write(
+        [Record(key, value, time.time_ns()) for key, value in zip(old, damaged, strict=False)]
+    )
+    assert "3 bad record(s)" in cli("verify", name)
+    assert cli("verify", name, "--model", "org/new-one.")[0]["bad"] == 0
+    assert set(cli("verify", name, "--delete")[0]["bad_keys"]) == {key.hex() for key in old[:3]}
+    assert cli("prune", name, "--model", OLD.hex(), "--dry-run")[0]["deleted_records"] == 3
+    assert tier.contains(old) == [False] * 3 + [True] * 2
+    assert cli("prune", name, "--older-than", "1h")[0]["deleted_records"] == 0
+    assert cli("prune", name, "--model", OLD.hex())[0]["deleted_records"] == 3
+    assert tier.contains(old + new) == [False] * 5 + [True] * 3
+    assert cli("prune", name, "--max-bytes", "0")[0]["kept_records"] == 0
+
+
+def test_prune_by_age_and_size_takes_tails_first_and_corrects_the_ledger(cli, folder):
+    root, tier = folder
+    old, new = put(tier, OLD, 5, age_days=8), put(tier, NEW, 5)
+    (root / "kv-offload-v1/00/notes.txt").write_text("not ours")
+    used = tier.usage()[0]
+    assert cli("prune", root, "--older-than", "1w")[0]["deleted_records"] == 6
+    assert cli("prune", root, "--max-bytes", "20KiB")[0]["kept_records"] == 3
+    assert tier.contains(old + new) == [False] * 5 + [True] * 2 + [False] * 3
+    assert cli("ls", root)[0]["model"].startswith("org/new")
+    assert tier.usage()[0] <= used - 8 * 8192
+    assert (root / "kv-offload-v1/00/notes.txt").exists()
+
+
+def test_looking_changes_nothing(cli, folder, tmp_path):
+    def state():
+        return {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}
+
+    root, tier = folder
+    put(tier, OLD, 200, age_days=1)
+    tier.close()
+    before = state()
+    lower = json.dumps({"type": "fs", "root_dir": str(root), "max_bytes": "1MiB"})
+    for name in (root, root / "kv-offload-v1", lower):
+        assert cli("ls", name)[0]["records"] == cli("verify", name)[0]["records"] == 201
+        assert cli("prune", name, "--max-bytes", "0", "--dry-run")[0]["deleted_records"] == 201
+    assert cli("ls", tmp_path) == []
+    assert state() == before
+
+
+def test_safe_beside_a_writer(cli, folder):
+    root, tier = folder
+    stop, problems = threading.Event(), []
+
+    def engine():
+        while not stop.is_set():
+            key = put(tier, NEW, 4)[0]
+            found = read_back(tier, key, 8192 + 64)
+            problems.extend(
+                {found} - {None, Record(key, record.seal(key, buffers(8192))).to_bytes()}
+            )
+
+    writer = threading.Thread(target=engine)
+    writer.start()
+    try:
+        for _ in range(10):
+            assert cli("verify", root)[0]["bad"] == 0
+            assert cli("prune", root, "--max-bytes", "0")[0]["kept_records"] == 0
+        assert writer.is_alive()
+    finally:
+        stop.set()
+        writer.join()
+    assert not problems
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["prune", "."], "Say what to delete"),
+        (["prune", ".", "--model", "other"], "No model is called 'other'"),
+        (["ls", "absent"], "There is no folder or file absent"),
+        (["ls", '{"cpu_bytes_to_use": 1}'], "no secondary_tiers"),
+        (["ls", '{"secondary_tiers": ["fs"]}'], "must be a list of objects"),
+        (["ls", "http://:hunter2@127.0.0.1"], "expected valkey://"),
+        (["ls", "unix://:hunter2@/absent/socket"], "Tier 1:valkey failed"),
+    ],
+)
+def test_bad_input(cli, tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    error = cli(*arguments)
+    assert message in error and "hunter2" not in error
