@@ -58,8 +58,8 @@ def store(request, tmp_path):
             yield request.getfixturevalue("folder")
             return
         if request.param == "s3":
-            settings = stack.enter_context(s3_server(tmp_path)) | {"prefix": "a/b"}
-            name = f"s3://cache/a/b?endpoint={settings['endpoint']}"
+            settings = stack.enter_context(s3_server(tmp_path)) | {"prefix": "mine"}
+            name = f"s3://cache/mine?endpoint={settings['endpoint']}"
         elif request.param == "cluster":
             name = f"valkey://127.0.0.1:{stack.enter_context(valkey_cluster(tmp_path))}"
             settings = {"type": "valkey", "url": name}

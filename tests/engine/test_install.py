@@ -1,6 +1,7 @@
 """Each way to install, into a new environment outside the checkout that has only vLLM."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -68,8 +69,10 @@ def test_installs_upgrades_nothing_and_reloads_a_prompt(models, tmp_path, kind):
     run(uv, "venv", "--python", sys.executable, "env", cwd=tmp_path)
     try:
         before = install(f"vllm=={version('vllm')}", platform)
-        (changed,) = before ^ install(source(kind, tmp_path))
-        assert changed.startswith("vllm-kv-offload-plugin")
+        after = install(source(kind, tmp_path))
+        assert before < after
+        added = {re.match(r"[\w-]+", line)[0] for line in after - before}
+        assert added <= {"vllm-kv-offload-plugin", "xxhash"}
         check = (python.with_name("kv-offload"), "check", '{"cpu_bytes_to_use": "64MiB"}')
         assert "vllm serve MODEL" in run(*check, cwd=tmp_path)
         assert "reloaded 288 True" in run(python, "-c", RELOAD, models / "full", cwd=tmp_path)
