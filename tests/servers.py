@@ -119,7 +119,7 @@ def s3_server(folder):
             with suppress(BotoCoreError, ClientError):
                 client.create_bucket(Bucket="cache")
             with suppress(BotoCoreError, ClientError):
-                return client.put_object(Bucket="cache", Key="ready", Body=bytes(4096))
+                return client.put_object(Bucket="cache", Key="ready", Body=bytes(1 << 20))
             return False
 
         wait_until(takes_objects, 90)

@@ -29,9 +29,10 @@ class Subscriber:
             view -= Counter(blocks)
 
     def chunks(self, medium):
-        view = self.blocks[medium]
-        assert medium != "CPU" or set(view.values()) <= {1}, "a chunk was announced twice"
-        return view.keys() & self._chunk_ends
+        """Chunks that part in the middle share their first blocks, but never their last."""
+        ends = self.blocks[medium].keys() & self._chunk_ends
+        assert all(self.blocks[medium][end] == 1 for end in ends), "a chunk was announced twice"
+        return ends
 
     def shutdown(self):
         pass

@@ -73,7 +73,7 @@ def test_storage_view_follows_what_others_evict(start, ranks, record_tokens, lef
 def test_tier_that_is_down_loses_nothing_in_the_view_and_new_weights_lose_all(start):
     world = start("full", events=True, tiers=[{"enable_kv_events": True}])
     world.serve(ask(50))
-    world.fates["write"].append("refuse")
+    world.fates["read"].append("refuse")
     audit(world)
     assert len(world.subscriber.blocks["STORAGE"]) == 6
     assert world.reset(connector=True)

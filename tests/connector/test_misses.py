@@ -141,6 +141,8 @@ def test_two_of_ours_in_a_multi_connector_give_one_account(start):
     world.submit("request", ask(50), explain=True)
     world.drain()
     assert world.replies["request"]["explain"]["prompt_tokens"] == 50
+    assert world.serve(ask(50)) == 48
+    assert [half._accounting._misses.total() for half in world.halves] == [50, 50 + 2]
 
 
 @pytest.mark.parametrize(

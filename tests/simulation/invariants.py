@@ -21,7 +21,7 @@ def check_step(world):
         pool = shared.cache.pool
         if pool.total < 2000 or world.rng.random() < 0.1:
             check_cache(shared.cache)
-        assert pool.total * half._frame_bytes <= shared.settings.cpu_bytes_to_use
+        assert pool.total * shared.frame_bytes <= shared.settings.cpu_bytes_to_use
         in_jobs = {store.slots for store in half._stores._planned}
         for entry in shared.ledger._entries.values():
             if entry.unreported:

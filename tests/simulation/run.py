@@ -57,8 +57,10 @@ def finish(world):
     world.reached["request starved by quarantine"] += len(world.errors)
     world.errors.clear()
     world.timeline.pass_time(NEVER)
+    rates, world.s.rates = world.s.rates, {}  # This step may start a job of its own.
     world.step(force=True)
     world.drain()
+    world.s.rates = rates
     invariants.check_empty(world)
 
 

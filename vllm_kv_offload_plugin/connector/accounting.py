@@ -1,11 +1,14 @@
 """Works out each request's outcome, counts it, and tells the operator and the client."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 from weakref import WeakSet
 
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
+
 from ..cache.lookup import Answer
+from ..cache.tree import Run
 from ..logs import ThrottledWarning, logger
 from . import metrics
 from .outcomes import RAM, Reason, Stretch
@@ -38,10 +41,15 @@ _EXPLAINED: WeakSet[Any] = WeakSet()
 
 
 class Accounting:
-    def __init__(self, shared: Shared, tier_labels: list[str]) -> None:
+    def __init__(self, shared: Shared, localities: Mapping[str, str | None]) -> None:
+        """`localities` has each tier's, by its label."""
+        self._sources = {RAM: CacheHitSource.HOST} | {
+            label: CacheHitSource.EXTERNAL_UNSPECIFIED if where == "REMOTE" else CacheHitSource.DISK
+            for label, where in localities.items()
+        }
         self._shared = shared
         self._chunk_tokens = shared.model.layout.chunk_tokens
-        self._hit_series = {t: metrics.series(metrics.HIT_TOKENS, t) for t in (RAM, *tier_labels)}
+        self._hit_series = {t: metrics.series(metrics.HIT_TOKENS, t) for t in self._sources}
         self._miss_series = {r: metrics.series(metrics.MISSED_TOKENS, r) for r in Reason}
         for name in (*self._hit_series.values(), *self._miss_series.values()):
             shared.tally.add(name, 0)  # So that its first increase shows in a rate.
@@ -102,7 +110,7 @@ class Accounting:
             if run.sightings:
                 yield Stretch(Reason.TOO_SLOW if self._is_coming(run) else Reason.DECLINED, end)
 
-    def _is_coming(self, run: Any) -> bool:
+    def _is_coming(self, run: Run) -> bool:
         """Whether a request that is still being computed may yet store the run."""
         leases = self._shared.cache.leases.values() if run.users else ()
         return any(
@@ -110,15 +118,23 @@ class Accounting:
             for lease in leases
         )
 
+    def hit_sources(self, tracked: Tracked) -> dict[CacheHitSource, int]:
+        sources: Counter[CacheHitSource] = Counter()
+        for label, tokens in tracked.outcome.hits.items():
+            sources[self._sources[label]] += tokens
+        return dict(sources)
+
     def load_failed(self, tracked: Tracked) -> None:
         outcome = tracked.outcome
         if lost := sum(outcome.hits.values()):
             outcome.misses[Reason.TIER_FAULT] = outcome.misses.get(Reason.TIER_FAULT, 0) + lost
             outcome.hits.clear()
 
-    def count(self, tracked: Tracked) -> None:
+    def count(self, tracked: Tracked, computed: int) -> None:
         """At its first step, when its load is known to have worked."""
         outcome, add = tracked.outcome, self._shared.tally.add
+        tracked.is_counted = True
+        outcome.credit_device(computed)
         for label, tokens in outcome.hits.items():
             add(self._hit_series[label], tokens)
             self._awaits_first_hit = False

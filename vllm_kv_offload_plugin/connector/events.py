@@ -64,9 +64,9 @@ class Announcer:
         common: dict[str, Any] = {"group_idx": model.vllm_group_ids[group], **self._place}
         describes = False
         if events.self_describing:
-            common["kv_cache_spec_kind"], common["kv_cache_spec_sliding_window"] = model.specs[
-                group
-            ]
+            common["kv_cache_spec_kind"], common["kv_cache_spec_sliding_window"] = (
+                model.event_specs[group]
+            )
             # A window's hashes stand for no prefix that could be resumed.
             describes = model.layout.groups[group].kind in (Kind.FULL, Kind.MAMBA)
         for chunk in chunks:

@@ -15,12 +15,11 @@ _EVICTIONS = [metrics.series(metrics.EVICTIONS, ever_used) for ever_used in ("fa
 
 
 class PoolGauges:
-    def __init__(self, shared: Shared, frame_bytes: int) -> None:
+    def __init__(self, shared: Shared) -> None:
         self._shared = shared
-        self._frame_bytes = frame_bytes
         self._last: tuple[Any, ...] = ()
         cache, layout, tally = shared.cache, shared.model.layout, shared.tally
-        size, tokens = cache.pool.total * frame_bytes, cache.capacity_tokens
+        size, tokens = cache.pool.total * shared.frame_bytes, cache.capacity_tokens
         tally.set(metrics.CAPACITY_BYTES, size)
         tally.set(metrics.CAPACITY_TOKENS, tokens)
         chunks, blocks = tokens // layout.chunk_tokens, min(s.chunk_blocks for s in cache.shapes)
@@ -32,7 +31,7 @@ class PoolGauges:
         logger.info(
             "KV offloading: %s of RAM holds up to %d tokens, in chunks of %d. Groups: %s. "
             "Handler: %s. Eviction: %s.",
-            format_size(cache.pool.total * self._frame_bytes),
+            format_size(cache.pool.total * self._shared.frame_bytes),
             cache.capacity_tokens,
             layout.chunk_tokens,
             ", ".join(f"{n} x {kind} ({size}-token blocks)" for (kind, size), n in kinds.items()),
@@ -55,10 +54,10 @@ class PoolGauges:
         if state == self._last:
             return
         self._last = (*state[:-2], 0, 0)
-        tally.set(metrics.USED_BYTES, (cache.pool.total - free) * self._frame_bytes)
+        tally.set(metrics.USED_BYTES, (cache.pool.total - free) * self._shared.frame_bytes)
         tokens = index.resident_chunks * cache.layout.chunk_tokens
         tally.set(metrics.USED_TOKENS, min(tokens, cache.capacity_tokens))
-        tally.set(metrics.QUARANTINED_BYTES, shared.quarantined_frames * self._frame_bytes)
+        tally.set(metrics.QUARANTINED_BYTES, shared.quarantined_frames * self._shared.frame_bytes)
         tally.set(metrics.QUARANTINED_BLOCKS, blocks)
         for name, chunks in zip(_EVICTIONS, index.evicted_chunks, strict=True):
             tally.add(name, chunks)

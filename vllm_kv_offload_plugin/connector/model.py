@@ -32,7 +32,7 @@ class Model:
     """vLLM's id of each of the layout's groups."""
     layer_names: tuple[tuple[str, ...], ...]
     """Each group's layers on this pipeline stage."""
-    specs: tuple[tuple[str, int | None], ...]
+    event_specs: tuple[tuple[str, int | None], ...]
     """Each group's kind and window, as KV events name them. Empty if there are to be none."""
     hash_tokens: int
     prompt_state_tokens: int

@@ -38,3 +38,17 @@ class Outcome:
     """Tokens that were ordered from a tier for this request."""
     setbacks: list[Stretch] = field(default_factory=list)
     """Tokens that were, or may have been, there for it."""
+
+    def credit_device(self, computed: int) -> None:
+        """What a request starts with beyond our hits is no miss. Another connector loaded it."""
+        surplus = computed - self.device - sum(self.hits.values())
+        while surplus > 0 and self.misses:
+            reason, tokens = next(iter(self.misses.items()))
+            taken = min(tokens, surplus)
+            self.misses[reason], self.device, surplus = (
+                tokens - taken,
+                self.device + taken,
+                surplus - taken,
+            )
+            if taken == tokens:
+                del self.misses[reason]

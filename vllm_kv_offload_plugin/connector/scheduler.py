@@ -1,30 +1,24 @@
 """The scheduler half: follows each request through vLLM's hooks. It decides, and never blocks."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.request import RequestStatus
 
-from ..cache.host_cache import HostCache
 from ..cache.retention import Retentions
-from ..spec import OffloadingSpec, find_policy
+from ..spec import OffloadingSpec
 from ..storage.tier import Tier
 from . import hints, metrics
 from .accounting import Accounting
-from .events import Announcer, Events
 from .gauges import PoolGauges
-from .jobs import Ledger, PoolJob
+from .jobs import PoolJob
 from .loads import Loads
 from .messages import NO_ORDERS, POOL_JOB, Handshake, Orders, Reports
 from .model import Model
-from .outcomes import RAM
-from .pins import Pins
 from .recorder import TraceRecorder
 from .requests import Tracked
 from .starvation import Starvation
-from .state import Shared
+from .state import create_shared
 from .stores import Stores
 from .tiers.scheduler import TierScheduler
 from .withdrawn import WithdrawnSteps
@@ -41,51 +35,22 @@ class SchedulerHalf:
         recorder: TraceRecorder | None,
         clock: Callable[[], float],
     ) -> None:
-        settings, plan = spec.settings, handshakes[0].plan
-        self._frame_bytes = sum(plan.frame_bytes)
-        events = ram_announcer = None
-        if model.specs:
-            lookahead = device.block_pool.num_hash_lookahead_tokens
-            events = Events(model, settings.self_describing_kv_events, lookahead)
-            ram_announcer = Announcer(events, "CPU")
-        cache = HostCache(
-            model.layout,
-            plan.block_frames,
-            plan.frame_count,
-            find_policy(settings.eviction_policy, settings.cache_policy_module_path),
-            store_threshold=settings.store_threshold,
-            history_chunks=settings.max_tracker_size,
-            quotas={
-                name: size // self._frame_bytes for name, size in settings.tenant_quotas.items()
-            },
-            on_removal=ram_announcer.removed if ram_announcer else None,
-        )
-        self.shared = Shared(
-            settings,
-            model,
-            device,
-            cache,
-            [spec.create_manager(group, cache) for group in model.layout.groups],
-            Pins(device.block_pool),
-            Ledger(handshakes[0].worker_count),
-            metrics.Tally(),
-            events,
-            ram_announcer,
-        )
+        settings = spec.settings
+        self.shared = create_shared(spec, model, device, handshakes[0])
         self._clock = clock
         self._recorder = recorder
-        self._retentions = Retentions(cache, settings.max_retained_share)
+        self._retentions = Retentions(self.shared.cache, settings.max_retained_share)
         self._requests: dict[str, Tracked] = {}
         self._loads = Loads(self.shared)
         self._stores = Stores(self.shared)
         self._starvation = Starvation(self.shared)
-        self._tiers = TierScheduler(tiers, self.shared, self._frame_bytes)
+        self._tiers = TierScheduler(tiers, self.shared)
         self._withdrawn = WithdrawnSteps(model, device.block_pool) if model.has_priorities else None
         self._pool_job = PoolJob() if settings.async_init else None
         if self._pool_job:
             self.shared.ledger.add(self._pool_job, POOL_JOB)
-        self._accounting = Accounting(self.shared, [tier.label for tier in self._tiers.tiers])
-        self._gauges = PoolGauges(self.shared, self._frame_bytes)
+        self._accounting = Accounting(self.shared, {t.label: t.locality for t in self._tiers.tiers})
+        self._gauges = PoolGauges(self.shared)
         self._gauges.log_start(handshakes)
 
     def add_request(self, request: Any) -> None:
@@ -158,14 +123,7 @@ class SchedulerHalf:
     def plan_step(self, output: Any) -> Orders:
         self.shared.cache.now = self._clock()
         scheduled = output.num_scheduled_tokens
-        for request_id in sorted(output.preempted_req_ids or ()):
-            tracked = self._requests.get(request_id)
-            if tracked and tracked.request.status == RequestStatus.PREEMPTED:
-                self._release(tracked)
-                if self._withdrawn:
-                    self._withdrawn.preempted(tracked.request)
-        if self._withdrawn:
-            self._withdrawn.note_step(output)
+        self._note_preemptions(output)
         if not scheduled and self.shared.pins.quarantined_blocks:
             self._starvation.nothing_ran(self._requests.values())
         self._retentions.expire()
@@ -175,8 +133,7 @@ class SchedulerHalf:
             tracked = self._requests[new.req_id]
             tracked.has_run = True
             if not tracked.is_counted:
-                tracked.is_counted = True
-                self._accounting.count(tracked)
+                self._accounting.count(tracked, new.num_computed_tokens)
         for tracked, tokens in self._stores.due.reached(scheduled):
             self._stores.advance(tracked, tokens)
         loads, stores = self._loads.orders, self._stores.take_orders()
@@ -186,6 +143,16 @@ class SchedulerHalf:
             return NO_ORDERS
         self._loads.orders = []
         return Orders(loads, stores, tier_orders, weights_may_differ, only_waits)
+
+    def _note_preemptions(self, output: Any) -> None:
+        for request_id in sorted(output.preempted_req_ids or ()):
+            tracked = self._requests.get(request_id)
+            if tracked and tracked.request.status == RequestStatus.PREEMPTED:
+                self._release(tracked)
+                if self._withdrawn:
+                    self._withdrawn.preempted(tracked.request)
+        if self._withdrawn:
+            self._withdrawn.note_step(output)
 
     def _all_wait(self) -> bool:
         requests = self._requests.values()
@@ -201,17 +168,8 @@ class SchedulerHalf:
         self._tiers.end_step(self._clock)
         return self.shared.events.take() if self.shared.events else ()
 
-    def hit_sources(self, request: Any) -> dict[CacheHitSource, int]:
-        sources: Counter[CacheHitSource] = Counter()
-        remote = {tier.label for tier in self._tiers.tiers if tier.locality == "REMOTE"}
-        for label, tokens in self._requests[request.request_id].outcome.hits.items():
-            if label == RAM:
-                sources[CacheHitSource.HOST] += tokens
-            elif label in remote:
-                sources[CacheHitSource.EXTERNAL_UNSPECIFIED] += tokens
-            else:
-                sources[CacheHitSource.DISK] += tokens
-        return dict(sources)
+    def hit_sources(self, request: Any) -> dict[Any, int]:
+        return self._accounting.hit_sources(self._requests[request.request_id])
 
     def finish_request(self, request: Any, has_blocks: bool) -> dict[str, Any] | None:
         """Returns the `kv_transfer_params` of its response."""

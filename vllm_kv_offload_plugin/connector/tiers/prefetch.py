@@ -57,13 +57,13 @@ class _Piece(NamedTuple):
 
 
 class Prefetches:
-    def __init__(self, board: TierBoard, prefill_rate: Rate, frame_bytes: int) -> None:
+    def __init__(self, board: TierBoard, prefill_rate: Rate) -> None:
         self._board = board
         self._shared = board.shared
         self._layout = board.shared.model.layout
         self._tiers = [tier for tier in board.tiers if tier.reads]
         self._prefill_rate = prefill_rate
-        self._job_frames = max(READ_JOB_BYTES // frame_bytes, 1)
+        self._job_frames = max(READ_JOB_BYTES // board.shared.frame_bytes, 1)
         self._all: dict[ReqContext, _Prefetch] = {}
         self._new: dict[_Prefetch, None] = {}
         self._awaiting_room: dict[_Prefetch, None] = {}

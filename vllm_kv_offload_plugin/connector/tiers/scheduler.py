@@ -18,11 +18,11 @@ _SMALLEST_PREFILL = 32
 
 
 class TierScheduler:
-    def __init__(self, tiers: Sequence[Tier], shared: Shared, frame_bytes: int) -> None:
+    def __init__(self, tiers: Sequence[Tier], shared: Shared) -> None:
         self._shared = shared
         self._board = TierBoard(tiers, shared)
         self._prefill_rate = Rate(memory=0.9)
-        self._prefetches = Prefetches(self._board, self._prefill_rate, frame_bytes)
+        self._prefetches = Prefetches(self._board, self._prefill_rate)
         self._backups = Backups(self._board)
         self._steps: deque[tuple[float, int]] = deque(maxlen=64)
         self._last_step_end = 0.0

@@ -18,7 +18,7 @@ from .identity import locate_adapter
 from .orders import Audit, Probe, Read, TierDetail, TierOrder, Write
 
 _FLUSH_TIMEOUT_S = 10.0
-_LANES = {Probe: Lane.PROBE, Read: Lane.READ, Write: Lane.WRITE, Audit: Lane.WRITE}
+_LANES = {Probe: Lane.PROBE, Read: Lane.READ, Write: Lane.WRITE, Audit: Lane.READ}
 
 
 class TierWorker:
