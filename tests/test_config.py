@@ -98,3 +98,14 @@ def test_importing_the_package_imports_neither_torch_nor_vllm():
 def test_public_names():
     assert all(isinstance(getattr(plugin, name), type) for name in plugin.__all__)
     assert plugin.OffloadingConnector.__name__ == "KVOffloadConnector"
+
+
+def test_links_in_the_docs_lead_somewhere():
+    root = Path(__file__).parents[1]
+    for page in (*root.glob("*.md"), *root.glob("docs/*.md")):
+        for file, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), f"{page.name}: {file}"
+            titles = re.findall(r"^#+ (.*)", target.read_text() if heading else "", re.MULTILINE)
+            anchors = [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+            assert not heading or heading in anchors, f"{page.name}: {file}#{heading}"

@@ -28,9 +28,9 @@ def check(capsys):
 
 
 def test_good_config_tries_its_tiers_leaves_nothing_and_prints_the_flag(check, tmp_path):
-    with valkey_server(tmp_path / "valkey", "--requirepass", "hunter2") as (port, _):
+    with valkey_server(tmp_path / "valkey", "--requirepass", "hunter2@") as (port, _):
         fs = {"type": "fs", "root_dir": str(tmp_path / "it's new"), "n_read_threads": 4}
-        valkey = {"type": "valkey", "url": f"valkey://:hunter2@127.0.0.1:{port}"}
+        valkey = {"type": "valkey", "url": f"valkey://127.0.0.1:{port}?password=hunter2%40"}
         status, printed = check(RAM | {"secondary_tiers": [fs, valkey]}, "--json")
     report = json.loads(printed)
     assert (status, report["ok"]) == (0, True) and "hunter2" not in printed
@@ -46,7 +46,7 @@ def test_good_config_tries_its_tiers_leaves_nothing_and_prints_the_flag(check, t
     flag, value = shlex.split(report["flag"])
     assert flag == "--kv-transfer-config"
     assert json.loads(value)["kv_connector_extra_config"]["secondary_tiers"][0] == fs
-    assert not list(tmp_path.rglob("*.kv"))
+    assert [path.name for path in tmp_path.iterdir()] == ["valkey"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -57,7 +57,7 @@ def test_file_as_editors_save_it(check, tmp_path, encoding):
 
 
 def test_inside_multi_connector(check):
-    children = {"connectors": [{"kv_connector": "NixlConnector"}, WHOLE]}
+    children = {"connectors": [{"kv_connector": "OffloadingConnector"}, WHOLE]}
     status, printed = check(
         {"kv_connector": "MultiConnector", "kv_connector_extra_config": children}
     )

@@ -94,7 +94,10 @@ def test_list_verify_and_prune_by_model(cli, store):
     assert cli("prune", name, "--older-than", "1h")[0]["deleted_records"] == 0
     assert cli("prune", name, "--model", OLD.hex())[0]["deleted_records"] == 3
     assert tier.contains(old + new) == [False] * 5 + [True] * 3
+    stranger = Record(os.urandom(32), buffers(100), time.time_ns())
+    tier.write([stranger])
     assert cli("prune", name, "--max-bytes", "0")[0]["kept_records"] == 0
+    assert tier.contains([*new, stranger.key]) == [False] * 3 + [str(name).startswith("s3:")]
 
 
 def test_prune_by_age_and_size_takes_tails_first_and_corrects_the_ledger(cli, folder):
@@ -122,8 +125,20 @@ def test_looking_changes_nothing(cli, folder, tmp_path):
     for name in (root, root / "kv-offload-v1", lower):
         assert cli("ls", name)[0]["records"] == cli("verify", name)[0]["records"] == 201
         assert cli("prune", name, "--max-bytes", "0", "--dry-run")[0]["deleted_records"] == 201
-    assert cli("ls", tmp_path) == []
+    read_only = json.dumps({"type": "fs", "root_dir": str(root), "access_mode": "read"})
+    assert cli("ls", tmp_path) == cli("prune", read_only, "--max-bytes", "0") == []
+    assert "is read-only" in cli("bench", "--no-copies", "--tier", read_only)
     assert state() == before
+
+
+def test_trials_evict_nothing_whatever_the_bound(cli, folder):
+    root, tier = folder
+    keys, files = put(tier, OLD, 200, age_days=1), set(root.rglob("*"))
+    lower = [{"type": "fs", "root_dir": str(root), "max_bytes": "1MiB"}]
+    config = json.dumps({"cpu_bytes_to_use": "1GiB", "secondary_tiers": lower})
+    assert cli("check", config)["ok"]
+    assert cli("bench", "--no-copies", "--tier", config, "--size", "4MiB", "--rounds", "1")
+    assert all(tier.contains(keys)) and set(root.rglob("*")) == files
 
 
 def test_safe_beside_a_writer(cli, folder):
@@ -156,6 +171,8 @@ def test_safe_beside_a_writer(cli, folder):
     [
         (["prune", "."], "Say what to delete"),
         (["prune", ".", "--model", "other"], "No model is called 'other'"),
+        (["prune", ".", "--model", "", "--max-bytes", "0"], "--model is empty"),
+        (["ls", "~nobody-at-all/kv"], "can't be reached"),
         (["ls", "absent"], "There is no folder or file absent"),
         (["ls", '{"cpu_bytes_to_use": 1}'], "no secondary_tiers"),
         (["ls", '{"secondary_tiers": ["fs"]}'], "must be a list of objects"),

@@ -1,6 +1,11 @@
 """Each reason for a miss, caused, and seen in the request's account and in the metrics."""
 
+from pathlib import Path
+
 import pytest
+
+from vllm_kv_offload_plugin.connector.metrics import METRICS
+from vllm_kv_offload_plugin.connector.outcomes import Reason
 
 from ..simulation.model import Script
 from ..simulation.scenario import STEP_S
@@ -17,7 +22,7 @@ def start(start):
     return with_explain
 
 
-def account(world, script, **params):
+def account(world, script, alone=True, **params):
     before, request_id = dict(world.metrics), f"asked {len(world.requests)}"
     world.submit(request_id, script, explain=True, **params)
     world.drain()
@@ -28,7 +33,7 @@ def account(world, script, **params):
             for name, value in world.metrics.items()
             if name.startswith(f"vllm:kv_offload_{metric}/") and value != before.get(name, 0)
         }
-        assert counted == told[metric]
+        assert counted == told[metric] or not alone
     return told
 
 
@@ -49,6 +54,12 @@ def test_hits_on_the_device_in_ram_and_in_a_tier(start):
         "hit_tokens": {"0:primary": 16, "1:SimulatedTier": 16},
         "missed_tokens": {"never_seen": 16, "last_chunk": 2},
     }
+
+
+def test_every_reason_and_metric_is_documented():
+    page = (Path(__file__).parents[2] / "docs/observing.md").read_text()
+    names = [*Reason, *(name.removeprefix("vllm:kv_offload_") for name in METRICS)]
+    assert [name for name in names if f"`{name}`" not in page] == []
 
 
 def test_never_seen(start):
@@ -90,6 +101,13 @@ def test_too_slow_a_store(start):
     world.generate()
     world.pool.evict_blocks(set(range(1, world.s.device_blocks)))
     assert account(world, ask(50))["missed_tokens"] == {"too_slow": 48} | LAST
+
+
+def test_too_slow_a_request_that_is_still_being_computed(start):
+    world = start("full", batch_tokens=16, prefix_caching=False, settings={"lookup_timeout_s": 0})
+    world.scheduler.scheduler_config.long_prefill_token_threshold = 8
+    world.submit("first", ask(50))
+    assert account(world, ask(50), alone=False)["missed_tokens"] == {"too_slow": 48} | LAST
 
 
 def test_too_slow_a_read(start):

@@ -265,7 +265,7 @@ def test_slow_tier_is_skipped_and_measured_again_later(start, mocker, load_or_re
     world.timeline.pass_time(31)
     hits.append(from_tiers(world, ask(100)))
     assert hits == [96, 0 if load_or_recompute else 96, 96]
-    assert world.total("recomputed_by_choice_tokens") == 96 * load_or_recompute
+    assert world.total("missed_tokens/too_slow") == 96 * load_or_recompute
 
 
 @given(st.integers(1, 2000), st.integers(1, 2000))
@@ -302,4 +302,4 @@ def test_a_read_that_ends_late_lands_in_no_other_prompts_frames(start):
         world.serve(ask(81, seed))
     world.timeline.pass_time(NEVER)
     # The stand-in model checks every page that is loaded.
-    assert [world.serve(ask(81, seed), kv_load_tiers=[]) for seed in (6, 5, 4)] == [80, 80, 0]
+    assert [world.serve(ask(81, seed), kv_load_tiers=[]) for seed in (6, 5, 4)] == [80, 80, 16]

@@ -89,6 +89,13 @@ class TestCudaHandler(contract.HandlerContract):
         wait_for(handler)
         assert (gpu.batches, gpu.launches) == (batches, launches)
 
+    def test_batch_call_serves_when_the_kernel_cannot(self, open_bench, gpu, mocker, logged):
+        mocker.patch.object(gather_kernel, "launch", side_effect=RuntimeError("no C compiler"))
+        _, _, handler = open_bench(layers_outermost)
+        handler.load(0, [Copy(0, [1, 5], [0, 2])])
+        assert (wait_for(handler)[0].error, gpu.batches) == (None, [6])
+        assert "no C compiler" in logged[0]
+
     def test_pool_is_pinned_at_its_size_and_no_copy_spans_two_ranges(self, open_bench, gpu, mocker):
         mocker.patch.object(host_pool, "SPAN_BYTES", 1)
         _, pool, handler = open_bench(contract.blocks_outermost)

@@ -53,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--tier",
         action="append",
         default=[],
-        help="a folder, URL or config; the records written may evict --size of its others",
+        help="a folder, URL or config; on a full server, up to --size of its records get evicted",
     )
     add("--no-copies", action="store_true", help="measure only the tiers, without torch")
 
@@ -72,9 +72,11 @@ def run(options: argparse.Namespace) -> None:
         from .targets import tiers_of
 
         tiers = [target for text in options.tier for target in tiers_of(text)]
+    if read_only := next((target.name for target in tiers if not target.may_write), None):
+        raise UsageError(f"Tier {read_only} is read-only, but the benchmark writes. Leave it out.")
     rows = [] if options.no_copies else list(_copy_rows(options, shapes))
     for target in tiers:
-        rows += _tier_rows(options, dict([next(iter(shapes.items()))]), target)
+        rows += _tier_rows(options, *next(iter(shapes.items())), target)
     print(json.dumps(rows, indent=2) if options.json else table(_COLUMNS, rows))
 
 
@@ -114,23 +116,21 @@ def _copy_rows(options: argparse.Namespace, shapes: Shapes) -> Iterator[dict[str
 
 
 def _tier_rows(
-    options: argparse.Namespace, shapes: Shapes, target: Any
+    options: argparse.Namespace, shape: str, groups: list[PageShape], target: Any
 ) -> Iterator[dict[str, Any]]:
     from ..storage.benchmark import TierBench
 
-    for shape, groups in shapes.items():
-        _announce(shape, target.name)
-        block_bytes = groups[0].layers * groups[0].page_bytes
-        rates: dict[str, list[float]] = {"write": [], "read": []}
-        with (
-            target.reporting_errors(),
-            closing(
-                TierBench(target.tier, block_bytes, options.size, options.block_tokens)
-            ) as bench,
-        ):
-            for _ in range(options.rounds):
-                rates["write"].append(bench.write())
-                rates["read"].append(bench.read())
-        for what, samples in rates.items():
-            row = {"shape": shape, "through": target.name, "what": what}
-            yield row | {"unit": "GB/s", "rate": median(samples)}
+    _announce(shape, target.name)
+    block_bytes = groups[0].layers * groups[0].page_bytes
+    rates: dict[str, list[float]] = {"write": [], "read": []}
+    with (
+        target.reporting_errors(),
+        target.for_trial() as trial,
+        closing(TierBench(trial.tier, block_bytes, options.size, options.block_tokens)) as bench,
+    ):
+        for _ in range(options.rounds):
+            rates["write"].append(bench.write())
+            rates["read"].append(bench.read())
+    for what, samples in rates.items():
+        row = {"shape": shape, "through": target.name, "what": what}
+        yield row | {"unit": "GB/s", "rate": median(samples)}

@@ -57,8 +57,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     config = read_config(options.config)
-    names = ("KVOffloadConnector", "OffloadingConnector")
-    ours = [c for c in connectors_in(config) if c.get("kv_connector") in names]
+    connectors = connectors_in(config)
+    namesakes = [c for c in connectors if c.get("kv_connector") == "OffloadingConnector"]
+    ours = [c for c in connectors if c.get("kv_connector") == "KVOffloadConnector"]
+    # vLLM's own may run beside ours. If it is alone, it was probably meant to be ours.
+    ours = ours + [c for c in namesakes if "kv_connector_module_path" in c] or namesakes
     if not ours:
         raise UsageError(
             'The config does not use this plugin. Set "kv_connector": "KVOffloadConnector".'
@@ -143,7 +146,7 @@ def _check_connector(
     yield _check_memory(settings.cpu_bytes_to_use * replicas)
     for position, tier in enumerate(tiers):
         secrets += filter(None, tier.secrets)
-        target = Target(label(position, tier), tier)
+        target = Target(label(position, tier), tier, tier.settings.writes)
         yield _try(f"tier {target.name}", partial(_check_tier, target))
 
 
@@ -159,7 +162,7 @@ def _check_memory(size: int) -> _Finding:
 
 def _check_tier(target: Target) -> str:
     key = os.urandom(record.KEY_BYTES)
-    with target.opened() as tier:
+    with target.for_trial() as trial, trial.opened() as tier:
         started = time.perf_counter()
         if not tier.settings.writes:
             tier.contains([key])

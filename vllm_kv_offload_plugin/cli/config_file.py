@@ -1,6 +1,7 @@
 """Reads a configuration from the command line, as people have it at hand."""
 
 import json
+import os
 import re
 import sys
 from pathlib import Path
@@ -46,7 +47,8 @@ def read_config(source: str) -> dict[str, Any]:
 
 def _read(source: str) -> bytes:
     try:
-        with sys.stdin.buffer if source == "-" else Path(source).expanduser().open("rb") as file:
+        path = Path(os.path.expanduser(source))  # noqa: PTH111  It leaves an unknown ~user alone.
+        with sys.stdin.buffer if source == "-" else path.open("rb") as file:
             data = file.read(_LARGEST + 1)
     except OSError as error:
         # It may be a URL with a password, or JSON that has lost its first brace.

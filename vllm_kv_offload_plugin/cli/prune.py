@@ -18,6 +18,8 @@ EXAMPLES = """
   kv-offload prune /mnt/kv --older-than 7d --dry-run
   kv-offload prune /mnt/kv --max-bytes 500GiB
   kv-offload prune s3://bucket/kv-offload --model 9c1185a5c5e9fc54
+
+On S3, a record counts as last used when it was written.
 """
 _UNIT_S = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 # Engines wait for the lock that a deletion holds.
@@ -46,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     if options.max_bytes is None and options.older_than is None and not options.model:
         raise UsageError("Say what to delete, with --max-bytes, --older-than or --model.")
-    rows = inventory.for_each_tier(options, partial(_prune, options))
+    rows = inventory.for_each_tier(options, partial(_prune, options), deletes=True)
     columns: Columns = {
         "tier": ("Tier", str),
         "deleted_records": ("Would delete" if options.dry_run else "Deleted", "{:,}".format),

@@ -1,13 +1,16 @@
 """The tiers that a command's argument names: a folder, a URL, or those of a config."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, urlsplit
 
 from ..config import ConfigError
 from ..storage import create_tiers, label
+from ..storage.fs import FsTier
+from ..storage.fs.folder import FOLDER_NAME
 from ..storage.health import describe
 from ..storage.tier import Tier
 from .config_file import connectors_in, is_inline, read_config
@@ -19,6 +22,8 @@ HELP = "a root_dir, valkey://HOST, s3://BUCKET/PREFIX[?endpoint=URL], or a confi
 class Target(NamedTuple):
     name: str
     tier: Tier
+    may_write: bool = True
+    """As configured, whatever `tier` has been opened for."""
 
     @contextmanager
     def reporting_errors(self) -> Iterator[None]:
@@ -39,14 +44,41 @@ class Target(NamedTuple):
             finally:
                 self.tier.close()
 
+    @contextmanager
+    def for_trial(self) -> Iterator["Target"]:
+        """An fs tier would enforce its bound on an engine's records, so it gets its own folder."""
+        if not (isinstance(self.tier, FsTier) and self.may_write):
+            yield self
+            return
+        settings = self.tier.settings
+        with ExitStack() as stack:
+            try:
+                ours = Path(settings.root_dir).expanduser().absolute() / FOLDER_NAME
+                nearest = next(folder for folder in (ours, *ours.parents) if folder.exists())
+                scratch = stack.enter_context(TemporaryDirectory(prefix="trial-", dir=nearest))
+            except (OSError, RuntimeError) as error:
+                raise UsageError(
+                    f"The fs tier can't write in root_dir {settings.root_dir!r}: {error}. Choose a "
+                    "folder that this user may write."
+                ) from None
+            unbounded = {"root_dir": scratch, "max_bytes": 1 << 60}
+            yield self._replace(tier=FsTier(settings.model_copy(update=unbounded)))
+
 
 def tiers_of(text: str, **overrides: Any) -> list[Target]:
-    entries = _entries(text)
     try:
+        entries = _entries(text)
         tiers = create_tiers([entry | overrides for entry in entries])
     except ConfigError as error:
         raise UsageError(str(error)) from None
-    return [Target(label(position, tier), tier) for position, tier in enumerate(tiers)]
+    except (OSError, RuntimeError) as error:  # A closed folder, or an unknown ~user.
+        raise UsageError(f"{text} can't be reached: {error}") from None
+    except ValueError:  # Its message may quote a password.
+        raise UsageError(f"The tier's name is malformed. Give {HELP}.") from None
+    return [
+        Target(label(position, tier), tier, entry.get("access_mode") != "read")
+        for position, (tier, entry) in enumerate(zip(tiers, entries, strict=True))
+    ]
 
 
 def _entries(text: str) -> list[dict[str, Any]]:
@@ -58,7 +90,7 @@ def _entries(text: str) -> list[dict[str, Any]]:
         if "://" in text:
             return [{"type": "valkey", "url": text}]
         if (folder := Path(text).expanduser()).is_dir():
-            root = folder.parent if folder.name == "kv-offload-v1" else folder
+            root = folder.parent if folder.name == FOLDER_NAME else folder
             return [{"type": "fs", "root_dir": str(root)}]
         if text != "-" and not folder.exists():
             raise UsageError(f"There is no folder or file {text}. Give {HELP}.")

@@ -38,7 +38,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    rows = inventory.for_each_tier(options, partial(_verify, deletes=options.delete))
+    rows = inventory.for_each_tier(
+        options, partial(_verify, deletes=options.delete), deletes=options.delete
+    )
     print(json.dumps(rows, indent=2) if options.json else table(_COLUMNS, rows))
     if left := sum(row["bad"] - row["deleted"] for row in rows):
         raise UsageError(f"{left} bad record(s). No engine serves them; --delete removes them.")

@@ -71,29 +71,29 @@ class Accounting:
                 outcome.hits[RAM] = from_ram
         usable = (prompt - 1) // self._chunk_tokens * self._chunk_tokens
         if done < usable:
-            for reason, end in self._stretches(tracked, usable):
+            for reason, end in self._stretches(tracked, done, usable):
                 if (tokens := min(end, usable) - done) > 0:
                     outcome.misses[reason] = outcome.misses.get(reason, 0) + tokens
                     done += tokens
         if done < prompt:
             outcome.misses[Reason.LAST_CHUNK] = prompt - done
 
-    def _stretches(self, tracked: Tracked, usable: int) -> Iterator[Stretch]:
+    def _stretches(self, tracked: Tracked, hit: int, usable: int) -> Iterator[Stretch]:
         """The reasons in their order of precedence."""
         size = self._chunk_tokens
         allowed = min(usable, (tracked.device_tokens + tracked.max_load_tokens) // size * size)
         if not tracked.request.skip_reading_external_kv:
             late = Stretch(Reason.TOO_SLOW, tracked.expected_tokens)
-            for reason, end in (late, *tracked.outcome.setbacks, *self._in_ram(tracked)):
+            for reason, end in (late, *tracked.outcome.setbacks, *self._in_ram(tracked, hit)):
                 yield Stretch(reason, min(end, allowed))
             yield Stretch(Reason.NEVER_SEEN, allowed)
         yield Stretch(Reason.REQUEST_LIMIT, usable)
 
-    def _in_ram(self, tracked: Tracked) -> Iterator[Stretch]:
+    def _in_ram(self, tracked: Tracked, hit: int) -> Iterator[Stretch]:
         shared, size = self._shared, self._chunk_tokens
         index, keys = shared.cache.index, shared.keys(tracked)
         tip, known = index.root.follow(keys, len(keys))
-        if not known:
+        if known * size <= hit:
             return
         groups = shared.model.layout.groups
         dense_ends = [
@@ -104,19 +104,25 @@ class Accounting:
         if len(dense_ends) < len(groups):
             held = max((run.start + run.resident for run in tip.path() if run.resident), default=0)
             yield Stretch(Reason.NO_RESUME_POINT, min(held * size, known * size, *dense_ends))
+        coming = self._end_of_coming(tip)
         for run in tip.path():
             end = min(run.end, known) * size
             yield Stretch(Reason.EVICTED, min(run.stored_end * size, end))
             if run.sightings:
-                yield Stretch(Reason.TOO_SLOW if self._is_coming(run) else Reason.DECLINED, end)
+                yield Stretch(Reason.TOO_SLOW if run.end <= coming else Reason.DECLINED, end)
 
-    def _is_coming(self, run: Run) -> bool:
-        """Whether a request that is still being computed may yet store the run."""
-        leases = self._shared.cache.leases.values() if run.users else ()
-        return any(
-            lease.sighting and lease.sighting.admitted >= run.end and run in lease.tip.path()
-            for lease in leases
-        )
+    def _end_of_coming(self, tip: Run) -> int:
+        """How far the path may yet be stored by requests that are still being computed."""
+        unstored = [run for run in tip.path() if run.users and run.resident < run.length]
+        end = 0
+        for lease in self._shared.cache.leases.values() if unstored else ():
+            if lease.sighting and lease.sighting.admitted > end:
+                run = lease.tip
+                while run.parent and run.end > unstored[0].start and run not in unstored:
+                    run = run.parent
+                if run in unstored:
+                    end = max(end, min(run.end, lease.sighting.admitted))
+        return end
 
     def hit_sources(self, tracked: Tracked) -> dict[CacheHitSource, int]:
         sources: Counter[CacheHitSource] = Counter()

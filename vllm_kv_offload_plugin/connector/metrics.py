@@ -130,9 +130,6 @@ TIER_DROPPED_STORES = _define(
     "tiering_stores_dropped", "counter", "Prompts and answers that did not reach the tier whole."
 )
 TIER_FAULTS = (TIER_FAILURES, TIER_BAD_RECORDS, TIER_DROPPED_STORES)
-TIER_SKIPPED_TOKENS = _define(
-    "recomputed_by_choice_tokens", "counter", "Tokens that a tier had, but was too slow for."
-)
 
 
 def series(name: str, *labels: object) -> str:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any, Literal
-from urllib.parse import parse_qs, unquote, urlsplit
+from urllib.parse import unquote, unquote_plus, urlsplit
 
 import numpy as np
 from pydantic import Field, SecretStr, field_validator
@@ -65,15 +65,9 @@ class ValkeyTier(Tier):
     @property
     def secrets(self) -> Sequence[str]:
         parts = urlsplit(self.settings.url.get_secret_value())
-        in_query = [
-            v for k, values in parse_qs(parts.query).items() if "password" in k for v in values
-        ]
-        return [
-            parts.password or "",
-            unquote(parts.password or ""),
-            self._password or "",
-            *in_query,
-        ]
+        as_written = [parts.password or "", *re.findall(r"password=([^&]*)", parts.query)]
+        decoded = [decode(secret) for secret in as_written for decode in (unquote, unquote_plus)]
+        return [*as_written, *decoded, self._password or ""]
 
     def open(self) -> None:
         from valkey import exceptions

@@ -17,8 +17,9 @@ from .pool import HostPool
 
 # The batch call's cost for each piece matters only below this. On an H100 it does up to 24 KiB.
 _LARGE_PIECE_BYTES = 256 << 10
-_TRIAL_BYTES = 8 << 20
-_TRIAL_PIECES = 1024
+# Enough that a launch's fixed cost does not decide it.
+_TRIAL_BYTES = 64 << 20
+_TRIAL_PIECES = 8192
 _TRIAL_ROUNDS = 3
 # The kernel takes multiprocessors from the model, so it has to be clearly faster.
 _KERNEL_GAIN = 1.1
@@ -70,7 +71,13 @@ class CudaHandler(LaneHandler):
             and 0 < self.pages.block_bytes[group] < _LARGE_PIECE_BYTES * len(size)
             and not ((address | stride | offset | size | self.pool.frame_bytes) % WORD_BYTES).any()
         }
-        winners = set(filter(self._kernel_wins, set(piece_bytes.values())))
+        try:
+            winners = set(filter(self._kernel_wins, set(piece_bytes.values())))
+        except cuda_driver.DriverError:
+            raise
+        except Exception as error:  # Triton needs a C compiler, for one.
+            logger.warning("Small KV pages load without the kernel, whose trial failed: %r", error)
+            return set()
         return {group for group, size in piece_bytes.items() if size in winners}
 
     def _kernel_wins(self, piece_bytes: int) -> bool:

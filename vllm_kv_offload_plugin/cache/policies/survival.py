@@ -136,6 +136,7 @@ def _refit_kind(
     last = _bucket(ages)
     rows, last_band = np.arange(len(last)), _BAND_OF[last]
     in_last = np.where(reused > 0, 0.5, np.clip((ages - _EDGES[last]) / _WIDTHS[last], 0, 1))
+    yield
     factors = factor[0][features[:, 0]]
     for feature in range(1, FEATURES):
         factors *= factor[feature][features[:, feature]]
@@ -159,6 +160,7 @@ def _refit_kind(
         level[feature] = _shrunk(events.sum(axis=1), (without * shape).sum(axis=1))
         column = level[feature][:, None]
         factor[feature] = column * _shrunk(events, without * column)
+        yield
         expected *= (factor[feature] / old)[values]
 
 

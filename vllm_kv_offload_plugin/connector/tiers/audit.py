@@ -17,9 +17,9 @@ from .state import TierBoard, TierJob, TierState
 
 # Beyond this many, the oldest are announced as removed, and forgotten.
 _MOST_CHUNKS = 500_000
-_CHUNKS_AT_ONCE = 1024
-# For a tier that keeps one chunk in a record. Others charge for each request, and wait longer.
-_INTERVAL_S = 0.5
+_CHUNKS_AT_ONCE, _INTERVAL_S = 1024, 0.5
+# Where each request is costly, and would hold up probes.
+_COSTLY_RECORDS_AT_ONCE, _COSTLY_INTERVAL_S = 64, 8.0
 
 _Chunk = tuple[int, bytes]
 """A group and a key."""
@@ -35,6 +35,12 @@ class Auditor:
         self._records: dict[_Chunk, tuple[tuple[int, str] | None, RecordName]] = {}
         self._asked: dict[_Chunk, RecordName] = {}
         self._next_at = 0.0
+        self._at_once, self._interval_s = _CHUNKS_AT_ONCE, _INTERVAL_S
+        if tier.is_costly:
+            self._at_once, self._interval_s = (
+                _COSTLY_RECORDS_AT_ONCE * tier.span,
+                _COSTLY_INTERVAL_S,
+            )
 
     def written(self, origin: Origin, adapter: Adapter | None, parts: Iterable[Part]) -> None:
         owner = adapter and (adapter[0], adapter[1])
@@ -56,7 +62,7 @@ class Auditor:
         if not self._records or self._board.shared.cache.now < self._next_at:
             return
         self._next_at = float("inf")
-        first = list(islice(self._records.items(), _CHUNKS_AT_ONCE))
+        first = list(islice(self._records.items(), self._at_once))
         owner = first[0][1][0]
         self._asked = {chunk: name for chunk, (other, name) in first if other == owner}
         names = list(set(self._asked.values()))
@@ -69,7 +75,7 @@ class Auditor:
             self._records[chunk] = self._records.pop(chunk)
         self._remove([chunk for chunk, name in asked.items() if name in missing])
         # Evictions come in the order of the writes, so more may follow these.
-        pause = 0 if missing else _INTERVAL_S * self._tier.span
+        pause = 0 if missing else self._interval_s
         self._next_at = self._board.shared.cache.now + pause
 
     def _remove(self, chunks: list[_Chunk]) -> None:

@@ -209,7 +209,6 @@ class Prefetches:
         if shared.settings.load_or_recompute and is_load_too_slow(
             reads, self._prefill_rate, gain * size, cache.now
         ):
-            shared.tally.add(metrics.TIER_SKIPPED_TOKENS, gain * size)
             self._note(prefetch, Reason.TOO_SLOW, end)
             return True
         cache.lease_for_filling(tracked.keys, end, prefetch.context)

@@ -26,6 +26,7 @@ class TierState:
         self.label = storage.label(position, tier)
         self.reads, self.writes = tier.settings.reads, tier.settings.writes
         self.locality = tier.settings.locality
+        self.is_costly = tier.record_tokens > 0
         self.announces = tier.settings.enable_kv_events
         self.is_up = True
         shared.tally.set(self.metric(metrics.TIER_UP), 1)

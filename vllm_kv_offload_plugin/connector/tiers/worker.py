@@ -73,7 +73,9 @@ class TierWorker:
     ) -> Holdings | None:
         """On one of the runner's threads."""
         adapter, task = self._adapters.of(order.adapter), order.task
-        if adapter is None:
+        if adapter is None:  # Its files have changed, so it has no keys.
+            progress.dropped_records = 1
+            progress.missing = range(len(task.names)) if isinstance(task, Audit) else ()
             return None
         span = span_chunks(self._layout, tier.record_tokens)
         catalog = Catalog(self._layout, span, namespace, adapter, order.keys)

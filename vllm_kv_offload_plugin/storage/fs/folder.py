@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ..tier import key_named
 
+FOLDER_NAME = "kv-offload-v1"
 SHARDS = 64
 BLOCK_BYTES = 4096
 
@@ -15,7 +16,7 @@ class Folder:
     """`root_dir/kv-offload-v1` holds `ledger`, `tmp/`, and the shards `00/` to `3f/`."""
 
     def __init__(self, root_dir: Path, group_access: bool) -> None:
-        self.path = root_dir / "kv-offload-v1"
+        self.path = root_dir / FOLDER_NAME
         self.ledger = str(self.path / "ledger")
         self.tmp = str(self.path / "tmp")
         self.shards = [str(self.path / f"{shard:02x}") for shard in range(SHARDS)]

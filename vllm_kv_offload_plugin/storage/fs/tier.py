@@ -45,9 +45,13 @@ class FsTier(Tier):
 
     def __init__(self, settings: FsSettings) -> None:
         super().__init__(settings)
-        self._folder = Folder(
-            Path(settings.root_dir).expanduser().absolute(), settings.group_access
-        )
+        try:
+            root = Path(settings.root_dir).expanduser().absolute()
+        except RuntimeError:
+            raise ConfigError(
+                f"root_dir {settings.root_dir!r} names an unknown user's home. Give a full path."
+            ) from None
+        self._folder = Folder(root, settings.group_access)
         self._files = Files(self._folder)
         self._space: Space | None = None
         self._preparing = threading.Lock()
