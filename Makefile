@@ -17,10 +17,13 @@ define install
 	touch $@
 endef
 
-.PHONY: demo test quick lint soak mutants servers installs bench bench-tiers bench-hits
+.PHONY: demo serve test quick lint soak mutants servers installs bench bench-tiers bench-hits
 
 demo: $(ENV)
 	$(BIN)/python examples/demo.py
+
+serve: $(ENV)
+	PATH="$(abspath $(BIN)):$$PATH" examples/serve.sh
 
 test: $(ENV) $(OLD_ENV) servers
 	$(OLD_BIN)/$(PYTEST) tests/connector tests/simulation tests/engine/test_reload.py \
