@@ -1,5 +1,6 @@
 import threading
 
+import numpy as np
 import pytest
 import torch
 
@@ -8,6 +9,7 @@ from vllm_kv_offload_plugin.testing.handlers import layers_outermost, make_cache
 from vllm_kv_offload_plugin.transfer import handler_class_for, plain, proof
 from vllm_kv_offload_plugin.transfer.handler import Copy
 from vllm_kv_offload_plugin.transfer.host import HostHandler
+from vllm_kv_offload_plugin.transfer.host_kernel import compile_copier
 from vllm_kv_offload_plugin.transfer.pages import DevicePages
 from vllm_kv_offload_plugin.transfer.plain import TorchHandler
 
@@ -50,10 +52,26 @@ def test_handler_is_chosen_by_the_device(device, name):
     assert handler_class_for(torch.device(device)).__name__ == name
 
 
+@pytest.mark.parametrize("from_pool", [False, True])
+def test_streamed_copy_is_exact_at_any_alignment_and_size(from_pool):
+    rng = np.random.default_rng(0)
+    source = rng.integers(1, 256, 1 << 20, np.uint8)
+    target, expected = np.zeros_like(source), np.zeros_like(source)
+    sizes = np.array([1, 63, 64, 65, 127, 128, 2047, 4096, 18_432, 70_001] * 3)
+    starts = np.arange(len(sizes)) * 67 + np.cumsum(sizes) - sizes
+    origins = rng.integers(0, len(source) - sizes)
+    for start, origin, size in zip(starts, origins, sizes, strict=True):
+        expected[start : start + size] = source[origin : origin + size]
+    compile_copier()(
+        target.ctypes.data + starts, source.ctypes.data + origins, sizes, True, from_pool
+    )
+    assert (target == expected).all()
+
+
 class SkipsALayer(HostHandler):
     def _copy(self, copies, fence, to_device):
         pieces = self._map.pieces(copies).oriented(to_device)
-        self._copy_pieces(*(column[1:] for column in pieces), False)
+        self._copy_pieces(*(column[1:] for column in pieces), False, to_device)
 
 
 class WritesTheNextBlockToo(HostHandler):

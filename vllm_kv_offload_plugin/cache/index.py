@@ -13,7 +13,7 @@ from .tree import HIT, LOOSE, MISS, Run, Shape, Shelf
 
 _LOOSE_AS_HIT = bytes.maketrans(bytes([LOOSE]), bytes([HIT]))
 # Bounds the history of short requests, whose tables would otherwise pause the engine as they grow.
-_MOST_FORGETTABLE_RUNS = 64_000
+_MOST_FORGETTABLE_RUNS = 32_000
 
 OnRemoval = Callable[[int, Keys], None]
 """Gets a group, and the keys of chunks whose last block it has lost."""
@@ -45,7 +45,7 @@ class Index:
         self._shapes = shapes
         self._pool = pool
         self._history_chunks = max(history_chunks, policy.history_chunks)
-        self._most_forgettable = max(history_chunks, _MOST_FORGETTABLE_RUNS)
+        self._most_forgettable = max(history_chunks // 2, _MOST_FORGETTABLE_RUNS)
         self._on_removal = on_removal
         self._forgettable = Ranking()
         self._superseded: dict[Run, int] = {}

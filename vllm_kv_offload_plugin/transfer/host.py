@@ -21,4 +21,4 @@ class HostHandler(LaneHandler):
 
     def _copy(self, copies: Sequence[Copy], fence: None, to_device: bool) -> None:
         targets, sources, sizes = self._map.pieces(copies).oriented(to_device)
-        self._copy_pieces(targets, sources, sizes, sizes.sum() >= _STREAMED_JOB_BYTES)
+        self._copy_pieces(targets, sources, sizes, sizes.sum() >= _STREAMED_JOB_BYTES, to_device)

@@ -13,6 +13,7 @@ from typing import Any
 _LINE = 64
 # The CPU's own prefetcher stops at each page's end, and can't know where the next piece starts.
 _AHEAD = 2048
+_PAGE, _PAGES_AHEAD = 4096, 16
 
 
 def _intrinsics() -> tuple[Any, ...]:
@@ -51,20 +52,26 @@ def _intrinsics() -> tuple[Any, ...]:
 
 @cache
 def compile_copier() -> Callable[..., None]:
-    """Returns `copy(targets, sources, sizes, past_caches)`."""
+    """Returns `copy(targets, sources, sizes, past_caches, from_pool)`."""
     import numba
 
     address = ctypes.c_int64
     memmove = ctypes.CFUNCTYPE(None, address, address, address)(("memmove", ctypes.CDLL(None)))
     stream_line, prefetch, fence = _intrinsics()
 
-    @numba.njit("void(int64[::1], int64[::1], int64[::1], boolean)", nogil=True)
-    def copy(targets: Any, sources: Any, sizes: Any, past_caches: bool) -> None:
+    @numba.njit("void(int64[::1], int64[::1], int64[::1], boolean, boolean)", nogil=True)
+    def copy(targets: Any, sources: Any, sizes: Any, past_caches: bool, from_pool: bool) -> None:
         for piece in range(len(sizes)):
             target, source, size = targets[piece], sources[piece], sizes[piece]
             done = min(-target % _LINE, size) if past_caches else size
             memmove(target, source, done)
-            following = sources[min(piece + 1, len(sizes) - 1)]
+            after = min(piece + 1, len(sizes) - 1)
+            following = sources[after]
+            # Unlike the pool, the cache may lie in small pages. Have the next ones looked up.
+            for offset in range(
+                0, 0 if from_pool else min(sizes[after], _PAGES_AHEAD * _PAGE), _PAGE
+            ):
+                prefetch(following + offset)
             while size - done >= _LINE:
                 ahead = done + _AHEAD
                 prefetch(source + ahead if ahead < size else following + ahead - size)
