@@ -1,6 +1,7 @@
 """The `kv-offload` command. It imports only what the chosen subcommand needs, to start at once."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -43,6 +44,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             command.add_argument("--json", action="store_true", help="print only JSON")
             command.set_defaults(run=module.run)
     options = parser.parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A model's name may not fit the locale.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         options.run(options)
     except UsageError as error:

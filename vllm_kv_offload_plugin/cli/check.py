@@ -190,4 +190,4 @@ def _flag(config: dict[str, Any], secrets: list[str]) -> str:
             value = value.replace(secret, "***")
         return value
 
-    return f"--kv-transfer-config {shlex.quote(json.dumps(masked(config), ensure_ascii=False))}"
+    return f"--kv-transfer-config {shlex.quote(json.dumps(masked(config)))}"
