@@ -193,3 +193,20 @@ def test_load_is_not_offered_again_after_another_connectors_has_failed(start):
     request = world.submit("large", ask(120))
     world.drain()
     assert request.status == RequestStatus.FINISHED_LENGTH_CAPPED
+
+
+def test_load_that_cannot_fit_beside_a_failed_ones_reservation_is_computed(start):
+    world = start("full", device_blocks=21, priority=True)
+    stored(world, ask(120), ask(120, seed=1))
+    world.fates["load"].append("late")
+    requests = [world.submit("fails", ask(120), urgency=1)]
+    world.step()
+    requests.append(world.submit("overtakes", ask(120, seed=1), urgency=0))
+    world.drain()
+    assert {request.status for request in requests} == {RequestStatus.FINISHED_LENGTH_CAPPED}
+
+
+def test_load_that_leaves_no_room_for_drafts_is_computed(start):
+    world = start("full", device_blocks=21, drafts=8)
+    assert [world.serve(ask(154, output_tokens=1)) for _ in range(2)] == [0, 0]
+    assert world.total("missed_tokens/too_slow") == 152

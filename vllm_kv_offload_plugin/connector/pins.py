@@ -133,6 +133,7 @@ class Pins:
         """By any connector on this pool."""
         return self._log.quarantined_blocks
 
-    def only_quarantine_is_in_use(self) -> bool:
+    def device_is_idle(self) -> bool:
+        """Whether no block is in use, other than in quarantine."""
         used = self._pool.num_gpu_blocks - 1 - self._pool.get_num_free_blocks()
-        return bool(0 < self.quarantined_blocks == used)
+        return bool(used == self.quarantined_blocks)

@@ -34,6 +34,8 @@ class Tracked:
     """The device's hit when it began to wait for another request's load, and that request."""
     loading_key: bytes | None = None
     """The first chunk of its own load, until the device's cache has it."""
+    offered_since: float | None = None
+    """When an idle device was first offered its load."""
     had_its_turn: bool = False
     """Whether its last lookup was answered, while blocks were in quarantine."""
     starved: tuple[int, float] | None = None

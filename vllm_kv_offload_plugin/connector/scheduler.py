@@ -82,6 +82,8 @@ class SchedulerHalf:
         if self.shared.pins.quarantined_blocks and self._starvation.steps_aside(tracked):
             return None
         tokens = self._loads.lookup(tracked, device_tokens, self._tiers.may_yet_help(tracked))
+        if tokens and self._starvation.load_never_fits(tracked):
+            tokens = 0
         if tokens is not None:
             self._stores.choose_resume_points(tracked, device_tokens + tokens)
         return tokens
@@ -92,7 +94,7 @@ class SchedulerHalf:
         if tracked.admitted:
             self._loads.forget_load(tracked)
             return
-        tracked.admitted, tracked.had_its_turn = True, False
+        tracked.admitted, tracked.had_its_turn, tracked.offered_since = True, False, None
         if tracked.admitted_at is None:
             tracked.admitted_at = shared.cache.now
             self._tiers.note_setbacks(tracked)

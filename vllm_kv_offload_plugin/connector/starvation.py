@@ -1,4 +1,4 @@
-"""vLLM waits for room for the first in its queue, which quarantine may withhold for ever."""
+"""vLLM waits for room for the first in its queue, even if that room will never come."""
 
 from collections.abc import Collection
 
@@ -15,22 +15,34 @@ _REASON = (
 
 
 class Starvation:
-    """Call it only while device blocks are in quarantine."""
-
     def __init__(self, shared: Shared) -> None:
         self._shared = shared
         self._patience_s = shared.settings.lookup_timeout_s + shared.settings.transfer_timeout_s
 
+    def load_never_fits(self, tracked: Tracked) -> bool:
+        """Whether vLLM keeps refusing this request's load on an idle device.
+
+        A load must leave room for drafts, and for requests whose own load has failed, which may
+        be behind it in the queue. Computing need not.
+        """
+        shared = self._shared
+        if not shared.pins.device_is_idle():
+            tracked.offered_since = None
+            return False
+        if tracked.offered_since is None:
+            tracked.offered_since = shared.cache.now
+        return shared.cache.now - tracked.offered_since > shared.settings.lookup_timeout_s
+
     def steps_aside(self, tracked: Tracked) -> bool:
-        """One that found no room lets the others pass on every second step, and fails last."""
-        if self._shared.pins.only_quarantine_is_in_use() and self._is_starved(tracked):
+        """In a quarantine, one with no room lets others pass every second step, then fails."""
+        if self._shared.pins.device_is_idle() and self._is_starved(tracked):
             compat.fail_waiting_request(tracked.request, _REASON)
             return True
         tracked.had_its_turn = not tracked.had_its_turn
         return not tracked.had_its_turn
 
     def nothing_ran(self, requests: Collection[Tracked]) -> None:
-        """One that holds loaded blocks, and finds no more, is never looked up again."""
+        """In a quarantine, one that holds loaded blocks and needs more is not looked up again."""
         if any(tracked.request.status == RequestStatus.RUNNING for tracked in requests):
             return
         for tracked in requests:
