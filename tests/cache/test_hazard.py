@@ -6,6 +6,7 @@ import pytest
 
 from vllm_kv_offload_plugin.cache.groups import Kind
 from vllm_kv_offload_plugin.cache.policies import POLICIES
+from vllm_kv_offload_plugin.cache.policies.survival import SurvivalModel
 
 from .driver import Driver
 from .invariants import unresumable_runs
@@ -60,6 +61,16 @@ def test_it_recovers_when_the_workload_turns_round(trained):
     chats_among_one_offs(trained, 1000, 1, **turned)
     best = chats_among_one_offs(Driver(100_000), 500, 2, **turned)
     assert chats_among_one_offs(trained, 500, 2, **turned) > 0.9 * best
+
+
+def test_one_step_values_only_some_of_many_outdated_candidates(mocker):
+    driver = Driver(3000, policy="hazard")
+    for number in range(3000):
+        driver.ask([number], after_s=0.001)
+    values = mocker.spy(SurvivalModel, "values")
+    driver.ask(chunks("evicts many", 50), after_s=7200, priority=8)
+    assert driver.peek(chunks("evicts many", 50)) == 50
+    assert 0 < sum(len(call.args[2]) for call in values.call_args_list) < 1000
 
 
 @pytest.mark.parametrize("kind", [Kind.SLIDING_WINDOW, Kind.MAMBA])

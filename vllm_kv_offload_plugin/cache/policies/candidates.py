@@ -8,7 +8,7 @@ import numpy as np
 from ..tree import Run
 from .survival import FEATURES, SurvivalModel
 
-# After a refit all values are out of date. They are renewed this many at a time.
+# After a refit all values are out of date. A step renews this many.
 _RENEWED_AT_ONCE = 512
 _VALUED_SINGLY = 2
 # One pass over all candidates finds this many of the lowest.
@@ -30,6 +30,7 @@ class Candidates:
         self._accounts = np.zeros(64, np.intp)
         self._unvalued: set[Run] = set()
         self._next_change = np.inf
+        self._may_renew = True
         self._shortlist: list[tuple[float, float, int]] = []
         """A heap of (value, opened at, row), of all up to the ceiling. Some are stale."""
         self._ceiling = _NONE_LISTED
@@ -71,13 +72,19 @@ class Candidates:
     def outdate(self) -> None:
         self._valid_until[:] = self._next_change = -np.inf
 
+    def begin_step(self) -> None:
+        self._may_renew = True
+
+    def _is_due(self, now: float) -> bool:
+        return self._may_renew and now >= self._next_change
+
     def renew(self, now: float) -> None:
         """Value the new candidates, and some of those whose bucket or model has changed."""
         rows = list(map(self._rows.__getitem__, self._unvalued))
         self._unvalued.clear()
         valid_until = self._valid_until[: len(self._runs)]
-        is_due = now >= self._next_change
-        if is_due:
+        if is_due := self._is_due(now):
+            self._may_renew = False
             rows += np.flatnonzero(valid_until <= now)[:_RENEWED_AT_ONCE].tolist()
         if len(rows) > _VALUED_SINGLY:
             self._value_together(np.array(rows), now)
@@ -110,7 +117,7 @@ class Candidates:
 
     def lowest(self, accounts: Sequence[int] | None, now: float) -> tuple[Run, float] | None:
         """The oldest of the least valuable, among `accounts` or all."""
-        if self._unvalued or now >= self._next_change:
+        if self._unvalued or self._is_due(now):
             self.renew(now)
         if accounts != self._listed_accounts:
             self._list_lowest(accounts)

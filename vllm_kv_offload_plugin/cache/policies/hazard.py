@@ -114,6 +114,7 @@ class HazardPolicy(Policy):
             self._model.close(run.note.spell.number, now, 0.0)
 
     def step(self, now: float) -> None:
+        self._candidates.begin_step()
         if self._refit is None and self._requests >= self._refit_at:
             # Each refit has all candidates valued again, so a large cache refits less often.
             longest = max(_REFIT_INTERVAL, len(self._candidates) // 8)

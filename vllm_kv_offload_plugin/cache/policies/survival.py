@@ -45,8 +45,9 @@ _PRIOR_HAZARD = 0.05 * np.minimum(_WIDTHS, 1)
 # A factor stays near 1 until about this many events speak against it.
 _PRIOR_EVENTS = 20
 _REMEMBERED_SPELLS = 32_768
-# A slice of a refit makes one pass over about this many spells.
+# A slice of a refit makes one pass over about this many spells. Even an empty pass takes time.
 _SLICE_SPELLS = 8192
+_EMPTY_PASS_SPELLS = 1024
 
 
 def _bucket(ages: Floats) -> NDArray[np.intp]:
@@ -119,7 +120,7 @@ class SurvivalModel:
             rows = np.flatnonzero(traits[:, 0] == kind)
             of_kind = [parameters[kind] for parameters in fit]
             for _ in _refit_kind(of_kind, traits[rows, 1:], ages[rows], reused[rows]):
-                work += len(rows)
+                work += len(rows) + _EMPTY_PASS_SPELLS
                 if work >= _SLICE_SPELLS:
                     work = 0
                     yield
@@ -131,28 +132,37 @@ class SurvivalModel:
 def _refit_kind(
     fit: list[Floats], features: NDArray[np.int8], ages: Floats, reused: Floats
 ) -> Iterator[None]:
-    """Changes `fit` in place. Yields after each pass over the spells."""
+    """Changes `fit` in place. Yields after each pass over the spells.
+
+    Each band has an array of its own: one for all would cost more in page faults than in sums.
+    """
     base, level, factor = fit
     last = _bucket(ages)
-    rows, last_band = np.arange(len(last)), _BAND_OF[last]
+    last_band = _BAND_OF[last]
     in_last = np.where(reused > 0, 0.5, np.clip((ages - _EDGES[last]) / _WIDTHS[last], 0, 1))
+    columns = [features[:, feature].astype(np.intp) for feature in range(FEATURES)]
     yield
-    factors = factor[0][features[:, 0]]
+    factors = [table[columns[0]] for table in factor[0].T]
     for feature in range(1, FEATURES):
-        factors *= factor[feature][features[:, feature]]
+        yield
+        _scale(factors, factor[feature], columns[feature])
     yield
     beyond = _sum_by(last, factors, _BUCKETS)[::-1].cumsum(axis=0)[::-1]
     exposure = np.append(beyond[np.arange(1, _BUCKETS), _BAND_OF[:-1]], 0)
-    exposure += np.bincount(last, in_last * factors[rows, last_band], _BUCKETS)
+    for feature, values in enumerate(columns):
+        in_last *= factor[feature][values, last_band]
+    exposure += np.bincount(last, in_last, _BUCKETS)
     base[:] = _fit_base(np.bincount(last, reused, _BUCKETS).astype(float), exposure)
     yield
     by_band = base[:, None] * (_BAND_OF[:, None] == np.arange(_BANDS))
-    expected = (by_band.cumsum(axis=0) - by_band)[last]
-    expected[rows, last_band] += in_last * base[last]
-    expected *= factors
-    for feature in range(FEATURES):
+    expected = factors
+    _scale(expected, by_band.cumsum(axis=0) - by_band, last)
+    in_last *= base[last]
+    for band, of_band in enumerate(expected):
+        of_band += in_last * (last_band == band)
+    for feature, values in enumerate(columns):
         yield
-        values, old = features[:, feature].astype(np.intp), factor[feature].copy()
+        old = factor[feature].copy()
         cells = values * _BANDS + last_band
         events = np.bincount(cells, reused, old.size).astype(float).reshape(old.shape)
         without = _sum_by(values, expected, FEATURE_VALUES) / old
@@ -161,12 +171,16 @@ def _refit_kind(
         column = level[feature][:, None]
         factor[feature] = column * _shrunk(events, without * column)
         yield
-        expected *= (factor[feature] / old)[values]
+        _scale(expected, factor[feature] / old, values)
 
 
-def _sum_by(labels: NDArray[np.intp], rows: Floats, count: int) -> Floats:
-    cells = (labels[:, None] * _BANDS + np.arange(_BANDS)).ravel()
-    return np.bincount(cells, rows.ravel(), count * _BANDS).reshape(count, _BANDS)  # type: ignore[return-value]
+def _scale(bands: list[Floats], table: Floats, labels: NDArray[np.intp]) -> None:
+    for of_band, factors in zip(bands, table.T, strict=True):
+        of_band *= factors[labels]
+
+
+def _sum_by(labels: NDArray[np.intp], bands: list[Floats], count: int) -> Floats:
+    return np.stack([np.bincount(labels, of_band, count) for of_band in bands], axis=1, dtype=float)
 
 
 def _shrunk(events: Floats, expected: Floats) -> Floats:
