@@ -194,11 +194,17 @@ def test_history_is_hidden_from_the_garbage_collector_and_freed_without_it(polic
     fill()
     gc.collect()
     objects, blocks = len(gc.get_objects()), sys.getallocatedblocks()
-    driver = fill()
+    gc.disable()
+    try:
+        driver = fill()
+        never_visited = len(gc.get_objects(0))
+    finally:
+        gc.enable()
     gc.collect()
     assert len(runs_of(driver.cache)) > 2000
     if sys.version_info < (3, 14):  # It tracks every dict.
         assert len(gc.get_objects()) - objects < 300
+        assert never_visited < 1000
     driver.cache.reset()
     gc.collect()  # It cannot reach the runs, but it empties the free lists.
     assert sys.getallocatedblocks() - blocks < 1000

@@ -42,7 +42,7 @@ class Candidates:
     def __contains__(self, run: Run) -> bool:
         return run in self._rows
 
-    def put(self, run: Run, traits: tuple[int, ...], opened_at: float, weight: float) -> None:
+    def put(self, run: Run, traits: bytes, opened_at: float, weight: float) -> None:
         row = self._rows.setdefault(run, len(self._runs))
         if row == len(self._runs):
             self._runs[row] = run
@@ -50,7 +50,7 @@ class Candidates:
                 self._spells, self._values, self._valid_until, self._accounts = (
                     np.concatenate([column, column]) for column in self._columns()
                 )
-        self._spells[row] = traits, opened_at, weight
+        self._spells[row] = tuple(traits), opened_at, weight
         self._accounts[row] = run.account
         self._unvalued.add(run)
 
@@ -106,7 +106,7 @@ class Candidates:
 
     def _value_singly(self, row: int, now: float) -> None:
         traits, opened_at, weight = self._spells[row].item()
-        value, until_age = self._model.value(tuple(traits.tolist()), now - opened_at)
+        value, until_age = self._model.value(traits.tobytes(), now - opened_at)
         self._values[row], self._valid_until[row] = value * weight, opened_at + until_age
         self._next_change = min(self._next_change, opened_at + until_age)
         self._offer(row)

@@ -13,7 +13,7 @@ from ..context import ReqContext
 from ..tree import Run
 from .base import Policy
 from .candidates import Candidates
-from .survival import FEATURE_VALUES, SpellKind, SurvivalModel
+from .survival import FEATURE_VALUES, FEATURES, SpellKind, SurvivalModel
 
 _HISTORY_FACTOR = 16
 _REFIT_INTERVAL = 256
@@ -25,7 +25,8 @@ _VALUED_IN_BATCHES_OF = 64
 class _Spell(Struct, gc=False, eq=False):
     """A stretch of chunks since its last use. It may span several runs."""
 
-    traits: tuple[int, ...]
+    traits: bytes
+    """Not a tuple: the garbage collector visits each once, and may save them all up for one go."""
     opened_at: float
     number: int
     start: int
@@ -70,7 +71,7 @@ class HazardPolicy(Policy):
 
         def open_spell(runs: Sequence[Run], kind: SpellKind, gap_level: int) -> _Spell:
             levels = (turn_level, suffix_level, gap_level, follows_up + int(mean_gap))
-            traits = (int(kind), *[min(level, FEATURE_VALUES - 1) for level in levels])
+            traits = bytes([kind, *[min(level, FEATURE_VALUES - 1) for level in levels]])
             number = self._model.open(traits, now)
             return _Spell(
                 traits, now, number, runs[0].start, runs[-1].end, self._requests, mean_gap
@@ -97,7 +98,7 @@ class HazardPolicy(Policy):
             self._model.close(spell.number, now, share)
             if share < 1:  # The runs below the match still refer to it, as what is left.
                 kind = SpellKind.LEFT_MOST if share < 0.5 else SpellKind.LEFT_TIP
-                spell.traits = (int(kind), *spell.traits[1:])
+                spell.traits = bytes([kind]) + spell.traits[1:]
                 spell.opened_at, spell.start = now, seen
                 spell.number = self._model.open(spell.traits, now)
                 if spell.candidate is not None and spell.candidate in self._candidates:
@@ -129,7 +130,7 @@ class HazardPolicy(Policy):
     def add_candidate(self, run: Run) -> None:
         self._accounts_seen.add(run.account)
         if run.note is None:  # Read from a tier for a request that never ran.
-            self._candidates.put(run, (0,) * 5, 0.0, 0.0)
+            self._candidates.put(run, bytes(1 + FEATURES), 0.0, 0.0)
             return
         spell = run.note.spell
         spell.candidate = run

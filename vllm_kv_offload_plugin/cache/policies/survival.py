@@ -65,13 +65,13 @@ class SurvivalModel:
         self._closed_at = np.zeros(_REMEMBERED_SPELLS)
         self._reused = np.zeros(_REMEMBERED_SPELLS)
         self._spells = 0
-        self._known_values: dict[tuple[int, ...], tuple[float, float]] = {}
+        self._known_values: dict[tuple[bytes, int], tuple[float, float]] = {}
         self.is_fitted = False
 
-    def open(self, traits: tuple[int, ...], now: float) -> int:
+    def open(self, traits: bytes, now: float) -> int:
         """`traits` are the kind, and then the features. Returns the spell's number."""
         row = self._spells % _REMEMBERED_SPELLS
-        self._traits[row] = traits
+        self._traits[row] = tuple(traits)
         self._opened_at[row], self._closed_at[row], self._reused[row] = now, np.inf, 0
         self._spells += 1
         return self._spells - 1
@@ -81,11 +81,11 @@ class SurvivalModel:
             row = number % _REMEMBERED_SPELLS
             self._closed_at[row], self._reused[row] = now, reused_share
 
-    def value(self, traits: tuple[int, ...], age: float) -> tuple[float, float]:
+    def value(self, traits: bytes, age: float) -> tuple[float, float]:
         """Like `values`, for one spell. It costs as much as thirty there, so it is remembered."""
-        key = (*traits, bisect_right(_INNER_EDGES, age))
+        key = (traits, bisect_right(_INNER_EDGES, age))
         if (known := self._known_values.get(key)) is None:
-            values, until = self.values(np.array([traits], np.int8), np.array([age]))
+            values, until = self.values(np.array([list(traits)], np.int8), np.array([age]))
             known = self._known_values[key] = float(values[0]), float(until[0])
         return known
 
