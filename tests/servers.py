@@ -122,7 +122,9 @@ def s3_server(folder):
                 return client.put_object(Bucket="cache", Key="ready", Body=bytes(1 << 20))
             return False
 
-        wait_until(takes_objects, 90)
+        # After its first write, it holds up all others until it is 15 s old.
+        for _ in range(2):
+            wait_until(takes_objects, 90)
         yield {"type": "s3", "bucket": "cache", "endpoint": endpoint}
 
 

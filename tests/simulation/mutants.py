@@ -21,13 +21,15 @@ from vllm_kv_offload_plugin.storage import record
 
 from .run import run_seed
 
-SEEDS = range(1500)
+_SEEDS_TRIED = 1500
 
 
 class Mutant(NamedTuple):
     function: object
     old: str
     new: str
+    first_seed: int = 0
+    """Where to start looking, if few seeds notice."""
 
 
 MUTANTS = {
@@ -53,7 +55,10 @@ MUTANTS = {
     "the copy deadline": Mutant(WorkerHalf._start, "self._timeout_s", "float('inf')"),
     "the lookup deadline": Mutant(Loads._may_wait, "return now", "return True or now"),
     "quarantine of device blocks": Mutant(
-        _LoadJob.quarantine, "self._shared.pins.quarantine(self.targets)", "self.targets = []"
+        _LoadJob.quarantine,
+        "self._shared.pins.quarantine(self.targets)",
+        "self.targets = []",
+        first_seed=116,
     ),
     "quarantine of RAM": Mutant(
         _StoreJob.quarantine,
@@ -73,16 +78,18 @@ MUTANTS = {
     "a new fingerprint after a reset": Mutant(
         TierWorker.start, "orders.weights_may_differ", "False"
     ),
-    "agreement of all groups": Mutant(lookup.longest_expected, "end == proposed", "True"),
+    "agreement of all groups": Mutant(
+        lookup.longest_expected, "end == proposed", "True", first_seed=150
+    ),
     "draining before sleep": Mutant(
-        KVOffloadConnector.unregister_kv_caches, "self._worker.drain()", "pass"
+        KVOffloadConnector.unregister_kv_caches, "self._worker.drain()", "pass", first_seed=1027
     ),
 }
 
 
 @contextmanager
 def without(name):
-    function, old, new = MUTANTS[name]
+    function, old, new, _ = MUTANTS[name]
     source = textwrap.dedent(inspect.getsource(function))
     assert source.count(old) == 1, f"the mutant {name!r} no longer matches the code"
     scope = dict(function.__globals__)
@@ -97,8 +104,9 @@ def without(name):
 
 def first_failure(name):
     """(seed, error), or None if the simulator does not notice."""
+    first = MUTANTS[name].first_seed
     with without(name):
-        for seed in SEEDS:
+        for seed in range(first, first + _SEEDS_TRIED):
             try:
                 run_seed(seed)
             except Exception as error:

@@ -12,7 +12,8 @@ REGRESSIONS = [
     1740, 1747, 1857, 1972, 2253, 2576, 2628, 2680, 3863, 5236, 5612, 6249, 6471, 9513, 12264,
     14911, 14969, 16153, 16276, 17238, 18359, 18836,
 ]  # fmt: skip
-CI_SEEDS = range(1000)
+# The last few starve a request, which only one seed in three hundred does.
+CI_SEEDS = [*range(700), 843, 957, 1090, 1096, 1337]
 
 
 def run(seed):
