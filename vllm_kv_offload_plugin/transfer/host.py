@@ -6,7 +6,7 @@ from .handler import Copy
 from .host_kernel import compile_copier
 from .lanes import LaneHandler
 from .pages import DevicePages
-from .pieces import PieceMap
+from .pieces import PieceMap, Pieces
 from .pool import HostPool
 
 # A job this large would only push the model's data out of the CPU's caches.
@@ -20,5 +20,9 @@ class HostHandler(LaneHandler):
         super().__init__(pages, pool)
 
     def _copy(self, copies: Sequence[Copy], fence: None, to_device: bool) -> None:
-        targets, sources, sizes = self._map.pieces(copies).oriented(to_device)
-        self._copy_pieces(targets, sources, sizes, sizes.sum() >= _STREAMED_JOB_BYTES, to_device)
+        pieces = self._map.pieces(copies)
+        is_streamed = pieces.sizes.sum() >= _STREAMED_JOB_BYTES
+        if is_streamed and not to_device:  # Read in order, as a load does from its frames.
+            order = pieces.device.argsort()
+            pieces = Pieces(*(column[order] for column in pieces))
+        self._copy_pieces(*pieces.oriented(to_device), is_streamed, to_device)
