@@ -29,6 +29,20 @@ def test_reload_over_http_shows_in_metrics_and_log(served):
     assert "128 MiB of RAM holds up to 65536 tokens" in served.log.read_text()
 
 
+@pytest.mark.parametrize(
+    "sampling", [{}, {"top_k": 50}, {"top_p": 0.9}, {"temperature": 0.8, "top_k": 50, "top_p": 0.9}]
+)
+def test_sampled_answer_is_the_same_after_a_reload(served, sampling):
+    tokens = prompt(300, sampling)
+
+    def sample(seed):
+        served.wipe_device()
+        body = {"prompt": tokens, "seed": seed, "ignore_eos": True, "return_token_ids": True}
+        return served.post("/v1/completions", body | sampling)["choices"][0]["token_ids"]
+
+    assert sample(1) == sample(1) != sample(2)
+
+
 @pytest.mark.parametrize("mode", ["abort", "wait"])
 def test_pause_that_clears_the_cache_succeeds_under_load(served, mode):
     known = prompt(700, mode)

@@ -6,7 +6,7 @@ import torch
 
 from vllm_kv_offload_plugin.testing import handlers as contract
 from vllm_kv_offload_plugin.testing.handlers import layers_outermost, make_cache, storages, wait_for
-from vllm_kv_offload_plugin.transfer import handler_class_for, plain, proof
+from vllm_kv_offload_plugin.transfer import handler_class_for, host, plain, proof
 from vllm_kv_offload_plugin.transfer.handler import Copy
 from vllm_kv_offload_plugin.transfer.host import HostHandler
 from vllm_kv_offload_plugin.transfer.host_kernel import compile_copier
@@ -27,6 +27,14 @@ class TestHostHandler(contract.HandlerContract):
         handler.store(0, [Copy(0, [1], [1])])
         wait_for(handler)
         assert [thread.name for thread in threads] == ["kv-offload-store"]
+
+
+class TestHostHandlerWithLargeJobs(contract.HandlerContract):
+    handler_class = HostHandler
+
+    @pytest.fixture(autouse=True)
+    def all_are_streamed(self, mocker):
+        mocker.patch.object(host, "_STREAMED_JOB_BYTES", 0)
 
 
 class TestTorchHandler(contract.HandlerContract):
