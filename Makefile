@@ -31,7 +31,7 @@ test: $(ENV) $(OLD_ENV) servers
 	$(BIN)/$(PYTEST)
 
 quick: $(ENV)
-	$(BIN)/$(PYTEST) -m 'not engine and not slow' --ignore tests/storage/test_s3.py --ignore tests/engine
+	$(BIN)/$(PYTEST) -m 'not engine and not slow' --ignore tests/engine
 
 lint: $(ENV)
 	$(BIN)/ruff check .

@@ -184,6 +184,7 @@ def test_hit_counts_on_a_fixed_trace(policy, hits):
 
 
 @pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.slow
 def test_history_is_hidden_from_the_garbage_collector_and_freed_without_it(policy):
     def fill():
         driver = Driver(50, policy=policy, history_chunks=10_000)

@@ -7,6 +7,8 @@ import pytest
 from vllm_kv_offload_plugin.cli import main
 from vllm_kv_offload_plugin.cli.model_shape import shape_of
 
+pytestmark = pytest.mark.slow
+
 LLAMA_8B = {"num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8}
 LLAMA_8B |= {"hidden_size": 4096, "torch_dtype": "bfloat16"}
 WINDOWS = {"sliding_window": 1024, "layer_types": ["sliding_attention", "full_attention"] * 16}

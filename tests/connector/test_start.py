@@ -173,6 +173,7 @@ def test_ranks_that_cannot_share_keep_a_copy_each(start, mocker, logged):
     assert "can't map one pool (denied)" in logged[0]
 
 
+@pytest.mark.slow
 def test_sigkill_leaves_no_shared_memory_behind():
     code = (
         "from vllm_kv_offload_plugin.transfer.pool import SharedFile\n"

@@ -12,6 +12,8 @@ from vllm_kv_offload_plugin.testing.tiers import TierContract, open_tier, record
 
 from ..servers import free_port, program, valkey_cluster, valkey_server, wait_until
 
+pytestmark = pytest.mark.slow
+
 PASSWORD = "s3cret/word"
 
 
