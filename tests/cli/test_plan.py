@@ -142,7 +142,6 @@ def test_a_disk_adds_hits(plan, tmp_path, fields):
     assert 0 < row["hit_ratio"] < row["hit_ratio_with_disk"] < 1
 
 
-@pytest.mark.slow
 def test_table_and_plot(tmp_path, capsys):
     (tmp_path / "trace").write_text(TEXT)
     picture = tmp_path / "plan.png"

@@ -59,7 +59,6 @@ class TestStandalone(TierContract):
             assert client.ttl(name) > 900
 
 
-@pytest.mark.slow
 class TestCluster(TierContract):
     @pytest.fixture(scope="class")
     @classmethod
