@@ -17,7 +17,7 @@ define install
 	touch $@
 endef
 
-.PHONY: demo serve test quick lint soak mutants servers installs bench bench-tiers bench-hits
+.PHONY: demo serve test quick lint soak mutants servers extra bench bench-tiers bench-hits
 
 demo: $(ENV)
 	$(BIN)/python examples/demo.py
@@ -45,8 +45,8 @@ soak: $(ENV)
 mutants: $(ENV)
 	$(BIN)/python -m tests.simulation --mutants
 
-installs: $(ENV)
-	$(BIN)/pytest -q tests/engine/test_install.py --all-installs
+extra: $(ENV)
+	$(BIN)/$(PYTEST) tests/engine --extra -m extra
 
 bench: $(ENV)
 	$(BIN)/python -m benchmarks

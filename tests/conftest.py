@@ -20,7 +20,7 @@ if find_spec("hypothesis"):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--all-installs", action="store_true", help="the sdist and a git URL too")
+    parser.addoption("--extra", action="store_true", help="run the tests marked extra too")
 
 
 @pytest.fixture

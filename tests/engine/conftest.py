@@ -2,8 +2,8 @@ import pytest
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--all-installs"):
-        items[:] = [i for i in items if not i.name.endswith(("prompt[sdist]", "prompt[git]"))]
+    if not config.getoption("--extra"):
+        items[:] = [item for item in items if not item.get_closest_marker("extra")]
     for item in items:
         if item.path.parent.name == "engine":
             item.add_marker(pytest.mark.engine)

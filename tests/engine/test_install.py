@@ -57,7 +57,9 @@ def source(kind, folder):
     return built
 
 
-@pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
+@pytest.mark.parametrize(
+    "kind", ["wheel", *(pytest.param(kind, marks=pytest.mark.extra) for kind in ("sdist", "git"))]
+)
 def test_installs_upgrades_nothing_and_reloads_a_prompt(models, tmp_path, kind):
     uv, python = program("uv"), tmp_path / "env/bin/python"
     platform = shutil.copytree(ROOT / "examples/cpu-platform", tmp_path / "platform")

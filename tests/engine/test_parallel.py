@@ -5,7 +5,10 @@ from .harness import LENGTHS, engine, last_usable
 
 @pytest.mark.parametrize(
     ("kind", "parallelism", "block_tokens"),
-    [("swa", "tensor_parallel_size", 32), ("mamba", "pipeline_parallel_size", 64)],
+    [
+        pytest.param("swa", "tensor_parallel_size", 32, marks=pytest.mark.extra),
+        ("mamba", "pipeline_parallel_size", 64),
+    ],
 )
 def test_hybrid_reloads_on_two_ranks(models, kind, parallelism, block_tokens):
     with engine(models / kind, **{parallelism: 2}) as llm:

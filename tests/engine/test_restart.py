@@ -7,7 +7,9 @@ import pytest
 from .harness import BLOCK_TOKENS, engine, last_usable, prompt, transfer_config
 
 
-@pytest.mark.parametrize(("kind", "tp"), [("swa", 1), ("mamba", 1), ("swa", 2)])
+@pytest.mark.parametrize(
+    ("kind", "tp"), [pytest.param("swa", 1, marks=pytest.mark.extra), ("mamba", 1), ("swa", 2)]
+)
 def test_hybrid_reloads_after_sigkill(models, tmp_path, kind, tp):
     """The full-attention model does the same in test_shared_tiers.py."""
     config = transfer_config(secondary_tiers=[{"type": "fs", "root_dir": str(tmp_path)}])
