@@ -55,6 +55,11 @@ class Answer(NamedTuple):
     tokens: list[int]
     cached: int
 
+    @classmethod
+    def of(cls, reply):
+        cached = (reply["usage"]["prompt_tokens_details"] or {}).get("cached_tokens", 0)
+        return cls(reply["choices"][0]["token_ids"], cached)
+
 
 def prompt(length, seed):
     generator = random.Random(f"{seed} {length}")
@@ -165,9 +170,7 @@ class Server:
         return self.post("/v1/completions", body | {"ignore_eos": True, "return_token_ids": True})
 
     def ask(self, tokens, output_tokens=8):
-        reply = self.complete(tokens, output_tokens)
-        cached = (reply["usage"]["prompt_tokens_details"] or {}).get("cached_tokens", 0)
-        return Answer(reply["choices"][0]["token_ids"], cached)
+        return Answer.of(self.complete(tokens, output_tokens))
 
     def wipe_device(self):
         self.post("/pause?mode=wait&clear_cache=false")

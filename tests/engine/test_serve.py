@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from ..servers import wait_until
-from .harness import prompt, server, transfer_config
+from .harness import Answer, prompt, server, transfer_config
 
 TOKEN_BYTES = 4 * 2 * 2 * 32 * 4  # Layers, K and V, heads, head size, float32.
 
@@ -35,12 +35,14 @@ def test_reload_over_http_shows_in_metrics_and_log(served):
 def test_sampled_answer_is_the_same_after_a_reload(served, sampling):
     tokens = prompt(300, sampling)
 
-    def sample(seed):
+    def sample(seed, loaded):
         served.wipe_device()
         body = {"prompt": tokens, "seed": seed, "ignore_eos": True, "return_token_ids": True}
-        return served.post("/v1/completions", body | sampling)["choices"][0]["token_ids"]
+        answer = Answer.of(served.post("/v1/completions", body | sampling))
+        assert answer.cached == loaded
+        return answer.tokens
 
-    assert sample(1) == sample(1) != sample(2)
+    assert sample(1, loaded=0) == sample(1, loaded=288) != sample(2, loaded=288)
 
 
 @pytest.mark.parametrize("mode", ["abort", "wait"])
