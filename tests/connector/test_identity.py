@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 from vllm_kv_offload_plugin.config import Settings
 from vllm_kv_offload_plugin.connector import compat
 from vllm_kv_offload_plugin.connector.model import describe_model
+from vllm_kv_offload_plugin.connector.tensors import find_pages, stored_regions
 from vllm_kv_offload_plugin.connector.tiers import weights
 from vllm_kv_offload_plugin.connector.tiers.identity import Identity
 
@@ -40,8 +41,9 @@ class Runner:
         if change:
             change(config, kv_config, self)
         model = describe_model(config, kv_config, Settings(cpu_bytes_to_use=1))
-        pages = model.pages(Device(scenario, 0, 0).kv_caches, scenario.device_blocks)
-        return Identity(config, kv_config, model, pages, rank)
+        pages = find_pages(model, kv_config, Device(scenario, 0, 0).kv_caches)
+        stored = stored_regions(config, model, kv_config, pages)
+        return Identity(config, kv_config, model, pages, stored, rank)
 
 
 def set_backend(config, kv_config, runner):

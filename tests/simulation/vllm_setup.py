@@ -144,12 +144,13 @@ def kv_cache_config(s, config, stage):
 
 
 def _attention_shape(group):
-    return {"block_size": group.block, "num_kv_heads": 1, "head_size": 2, "dtype": torch.float32}
+    head = group.width * (2 if group.kind == "mla" else 1)  # MLA has no values.
+    return {"block_size": group.block, "num_kv_heads": 1, "head_size": head, "dtype": torch.float32}
 
 
 def _mamba_shape(s, group):
     block_size = group.block if s.prefix_caching else MAX_MODEL_LEN
-    return {"block_size": block_size, "shapes": ((group.width,),), "dtypes": (torch.float32,)}
+    return {"block_size": block_size, "shapes": ((group.width,),), "dtypes": (torch.int64,)}
 
 
 def uses_checkpoints(s):

@@ -57,7 +57,7 @@ def version_1_request(pool):
     layout = KVLayout((KVGroup(0, Kind.FULL, 16),), 16)
     keys = Keys([bytes([n]) * 32 for n in range(3)])
     catalog = Catalog(layout, 1, Namespace(b"m" * 32, b"s" * 32), b"", keys)
-    return Mover(pool, 64, [1], [64]), catalog, Part(0, range(3), [0, 1, 2], range(3))
+    return Mover(pool, 64, [1], [[range(64)]]), catalog, Part(0, range(3), [0, 1, 2], range(3))
 
 
 def write_fixture(root):

@@ -55,6 +55,13 @@ def group_facts(group: Any) -> GroupFacts:
     )
 
 
+def layer_specs(group: Any) -> dict[str, Any]:
+    """The spec of each of a group's layers on this pipeline stage, in the layers' order."""
+    holder = group if RELEASE == "0.35" else group.kv_cache_spec
+    specs = getattr(holder, "kv_cache_specs", {})
+    return {name: specs.get(name, holder) for name in group.layer_names}
+
+
 def event_spec(group: Any) -> tuple[str, int | None]:
     """A group's kind and sliding window, as the device's own KV events give them."""
     if RELEASE == "0.35":

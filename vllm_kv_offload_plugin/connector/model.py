@@ -1,16 +1,14 @@
-"""vLLM's KV groups and tensors, translated into our own types."""
+"""vLLM's KV groups, translated into our own types."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from vllm.v1.core import single_type_kv_cache_manager as managers
 
 from ..cache.groups import Kind, KVGroup, KVLayout
 from ..config import ConfigError, Settings
-from ..transfer.pages import DevicePages
 from . import compat
 
 # By exact name: an unknown subclass may keep other blocks than its base does.
@@ -45,15 +43,6 @@ class Model:
     has_priorities: bool
     idle_reason: str | None
     """Why nothing can ever be stored, if so."""
-
-    def pages(self, kv_caches: Mapping[str, Any], num_blocks: int) -> DevicePages:
-        def tensors(name: str) -> Sequence[torch.Tensor]:
-            cache = kv_caches[name]
-            return [cache] if isinstance(cache, torch.Tensor) else cache
-
-        layers = [[t for name in names for t in tensors(name)] for names in self.layer_names]
-        device = next((t.device for group in layers for t in group), torch.device("cpu"))
-        return DevicePages(layers, num_blocks, device)
 
 
 def describe_model(vllm_config: Any, kv_cache_config: Any, settings: Settings) -> Model:

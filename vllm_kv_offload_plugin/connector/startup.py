@@ -10,11 +10,13 @@ from ..spec import OffloadingSpec
 from ..storage import create_tiers
 from ..storage.mover import Mover
 from ..storage.tier import Tier
+from ..transfer.pages import places_in_block
 from ..transfer.proof import open_proven_handler
 from . import ranks
 from .messages import Handshake
 from .model import Model
 from .recorder import TraceRecorder
+from .tensors import find_pages, stored_regions
 from .tiers.identity import Identity, hashes_differ_between_starts
 from .tiers.worker import TierWorker
 from .worker import WorkerHalf
@@ -58,7 +60,7 @@ def start_worker(
     clock: Callable[[], float],
 ) -> tuple[WorkerHalf, Handshake]:
     settings, parallel = spec.settings, vllm_config.parallel_config
-    pages = model.pages(kv_caches, kv_cache_config.num_blocks)
+    pages = find_pages(model, kv_cache_config, kv_caches)
     peers, equal_ranks = ranks.find_peers(), kv_cache_config.kv_tp_replicas
     # vLLM tells a dense model's replicas that they are alone, but leaves them their rank.
     replicas = max(parallel.data_parallel_size_local, (parallel.data_parallel_rank_local or 0) + 1)
@@ -75,8 +77,10 @@ def start_worker(
     if pool := share.pool:
         handler = open_proven_handler(spec.create_handler, pages, pool)
         if tiers and share.stores:
-            mover = Mover(pool.array, pool.frame_bytes, pool.block_frames, pages.block_bytes)
-            identity = Identity(vllm_config, kv_cache_config, model, pages, peers.rank)
+            stored = stored_regions(vllm_config, model, kv_cache_config, pages)
+            places = [places_in_block(pages, group, parts) for group, parts in enumerate(stored)]
+            mover = Mover(pool.array, pool.frame_bytes, pool.block_frames, places)
+            identity = Identity(vllm_config, kv_cache_config, model, pages, stored, peers.rank)
             tier_worker = TierWorker(tiers, model.layout, mover, identity, settings, clock)
     return (
         WorkerHalf(pages, share, handler, tier_worker, settings, clock),

@@ -36,7 +36,7 @@ class TierBench:
             memory.madvise(mmap.MADV_HUGEPAGE)
         self.pool = np.frombuffer(memory, np.uint8)
         self.pool.reshape(-1, chunk_bytes)[:] = np.frombuffer(os.urandom(chunk_bytes), np.uint8)
-        self._mover = Mover(self.pool, chunk_bytes, [1], [chunk_bytes])
+        self._mover = Mover(self.pool, chunk_bytes, [1], [[range(chunk_bytes)]])
         self._job_ids = count()
         self._catalog: Catalog | None = None
         self._runner = TierRunner(tier, tier.settings.type, time.monotonic)

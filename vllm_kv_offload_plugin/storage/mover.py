@@ -46,12 +46,14 @@ class Mover:
         pool: Buffer,
         frame_bytes: int,
         block_frames: Sequence[int],
-        block_bytes: Sequence[int],
+        places: Sequence[Sequence[range]],
     ) -> None:
+        """`places` has, for each group, the stretches of a block's bytes that records hold."""
         self._pool = pool
         self._frame_bytes = frame_bytes
         self._block_frames = block_frames
-        self.block_bytes = block_bytes
+        self._stretches = [list(_within_frames(group, frame_bytes)) for group in places]
+        self.block_bytes = [sum(map(len, group)) for group in places]
 
     def read(
         self,
@@ -140,7 +142,7 @@ class Mover:
             yield batch
 
     def _payload(self, part: Part, entry: Entry) -> list[Buffer]:
-        """The record's bytes in the pool, without the frames' padding.
+        """The record's bytes in the pool, without any padding.
 
         Blocks of the record that lie outside the part get scratch memory.
         """
@@ -151,17 +153,26 @@ class Mover:
         for first in range(
             (start - part.blocks.start) * count, (stop - part.blocks.start) * count, count
         ):
-            left = size
-            for frame in part.frames[first : first + count]:
-                offset, length = frame * self._frame_bytes, min(left, self._frame_bytes)
+            for frame, within, length in self._stretches[part.group]:
+                offset = part.frames[first + frame] * self._frame_bytes + within
                 if spans and spans[-1][1] == offset:
                     spans[-1][1] += length
-                elif length:
+                else:
                     spans.append([offset, offset + length])
-                left -= length
         buffers = [self._pool[begin:end] for begin, end in spans]
         if before := start - entry.blocks.start:
             buffers.insert(0, np.empty(before * size, dtype=np.uint8))
         if after := entry.blocks.stop - stop:
             buffers.append(np.empty(after * size, dtype=np.uint8))
         return buffers
+
+
+def _within_frames(places: Iterable[range], frame_bytes: int) -> Iterator[tuple[int, int, int]]:
+    """Cuts stretches of a block where its frames end: (frame, offset in it, length)."""
+    for place in places:
+        start = place.start
+        while start < place.stop:
+            frame, offset = divmod(start, frame_bytes)
+            length = min(place.stop - start, frame_bytes - offset)
+            yield frame, offset, length
+            start += length

@@ -1,9 +1,12 @@
 """Where each block's bytes lie in the device's cache, found from the tensors' strides."""
 
-from collections.abc import Iterator, Sequence
-from itertools import product
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, product
 
 import torch
+
+# A gap this much smaller than the bytes before it is cheaper to copy than to skip.
+_BYTES_PER_BRIDGED_BYTE = 3
 
 
 class DevicePages:
@@ -14,14 +17,48 @@ class DevicePages:
     """
 
     def __init__(
-        self, layers: Sequence[Sequence[torch.Tensor]], num_blocks: int, device: torch.device
+        self,
+        layers: Sequence[Sequence[torch.Tensor]],
+        num_blocks: int,
+        device: torch.device,
+        *,
+        page_bytes: Sequence[Sequence[int]] | None = None,
     ) -> None:
-        """`layers` has each group's tensors. Their first dimension runs over the blocks."""
+        """`layers` has each group's tensors. Their first dimension runs over the blocks.
+
+        A tensor need not show its page's padding, although kernels may keep KV there.
+        `page_bytes` has the size of each tensor's whole page, or 0 if it shows all of it.
+        """
         self.device = device
         self.num_blocks = num_blocks
         self.layers = [[_by_block(tensor, num_blocks) for tensor in group] for group in layers]
-        self.regions = [_regions(group) for group in self.layers]
+        self.page_bytes = page_bytes or [[0] * len(group) for group in layers]
+        self.regions = [
+            _regions(map(_whole_page, group, sizes), bridges=page_bytes is not None)
+            for group, sizes in zip(self.layers, self.page_bytes, strict=True)
+        ]
         self.block_bytes = tuple(sum(r.shape[1] for r in group) for group in self.regions)
+
+
+def shown_regions(pages: DevicePages, group: int) -> list[torch.Tensor]:
+    """Like `pages.regions[group]`, but with only the bytes that the layers' tensors show."""
+    return _regions(pages.layers[group], bridges=False)
+
+
+def places_in_block(pages: DevicePages, group: int, parts: Iterable[torch.Tensor]) -> list[range]:
+    """Where the rows of `parts`, which lie within the group's regions, are in a block's bytes."""
+    regions = pages.regions[group]
+    offsets = [0, *accumulate(region.shape[1] for region in regions)]
+
+    def place(part: torch.Tensor) -> range:
+        start = next(
+            offset + part.data_ptr() - region.data_ptr()
+            for region, offset in zip(regions, offsets, strict=False)
+            if 0 <= part.data_ptr() - region.data_ptr() < region.shape[1]
+        )
+        return range(start, start + part.shape[1])
+
+    return list(map(place, parts))
 
 
 def _by_block(tensor: torch.Tensor, num_blocks: int) -> torch.Tensor:
@@ -34,9 +71,29 @@ def _by_block(tensor: torch.Tensor, num_blocks: int) -> torch.Tensor:
     return torch.unflatten(tensor, 0, (num_blocks, -1))
 
 
-def _contiguous_pieces(layer: torch.Tensor) -> Iterator[tuple[int, int]]:
-    """Block 0's bytes, as (offset in the storage, length)."""
-    item = layer.element_size()
+def _whole_page(layer: torch.Tensor, page_bytes: int) -> torch.Tensor:
+    if page_bytes <= layer[0].nbytes:
+        return layer
+    start, stride = (int(n) * layer.itemsize for n in (layer.storage_offset(), layer.stride(0)))
+    is_one_stretch = max(at + length for at, length in _pieces(layer)) <= start + page_bytes
+    fits = start + (len(layer) - 1) * stride + page_bytes <= layer.untyped_storage().nbytes()
+    if not (is_one_stretch and page_bytes <= stride and fits):
+        raise ValueError(
+            f"A KV tensor shows {layer[0].nbytes} of the {page_bytes} bytes of its pages, and the "
+            "others can't be found in this layout. Set VLLM_KV_CACHE_LAYOUT to LBNHC or LBHNC."
+        )
+    return _rows(layer, start, page_bytes)
+
+
+def _rows(layer: torch.Tensor, start: int, length: int) -> torch.Tensor:
+    view = torch.empty(0, dtype=torch.uint8, device=layer.device)
+    stride = layer.stride(0) * layer.itemsize
+    return view.set_(layer.untyped_storage(), start, (len(layer), length), (stride, 1))
+
+
+def _pieces(layer: torch.Tensor) -> Iterator[tuple[int, int]]:
+    """Block 0's contiguous stretches, as (offset in the storage, length)."""
+    item = layer.itemsize
     dims = sorted(
         (stride * item, size)
         for stride, size in zip(layer.stride()[1:], layer.shape[1:], strict=True)
@@ -49,22 +106,25 @@ def _contiguous_pieces(layer: torch.Tensor) -> Iterator[tuple[int, int]]:
         yield int(layer.storage_offset()) * item + sum(steps), length
 
 
-def _regions(layers: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """Cover the layers' bytes with few regions: aliases count once, and neighbours merge."""
+def _regions(layers: Iterable[torch.Tensor], *, bridges: bool) -> list[torch.Tensor]:
+    """Cover the layers' bytes with few regions: aliases count once, and neighbours merge.
+
+    With `bridges`, small gaps are covered too. Within one block's stride they are that block's
+    own bytes, since vLLM gives a block to one group at a time.
+    """
     families: dict[tuple[int, int], tuple[torch.Tensor, list[tuple[int, int]]]] = {}
     for layer in layers:
-        family = (layer.untyped_storage().data_ptr(), layer.stride(0) * layer.element_size())
-        families.setdefault(family, (layer, []))[1].extend(_contiguous_pieces(layer))
+        family = (layer.untyped_storage().data_ptr(), layer.stride(0) * layer.itemsize)
+        families.setdefault(family, (layer, []))[1].extend(_pieces(layer))
     regions = []
     for (_, stride), (layer, pieces) in families.items():
         spans: list[list[int]] = []
         for start, length in sorted(set(pieces)):
-            if spans and start <= spans[-1][1] and start + length - spans[-1][0] <= stride:
-                spans[-1][1] = max(spans[-1][1], start + length)
+            first, stop = spans[-1] if spans else (-stride, -stride)
+            gap = bridges * (stop - first) // _BYTES_PER_BRIDGED_BYTE
+            if start <= stop + gap and start + length - first <= stride:
+                spans[-1][1] = max(stop, start + length)
             else:
                 spans.append([start, start + length])
-        for start, stop in spans:
-            view = torch.empty(0, dtype=torch.uint8, device=layer.device)
-            shape = (layer.shape[0], stop - start)
-            regions.append(view.set_(layer.untyped_storage(), start, shape, (stride, 1)))
+        regions += [_rows(layer, start, stop - start) for start, stop in spans]
     return regions

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from itertools import chain
 
 import torch
 
@@ -45,41 +46,53 @@ def _proven(handler: TransferHandler, pages: DevicePages, pool: HostPool) -> Tra
         with pool.exclusive(), torch.inference_mode():
             for group, layers in enumerate(pages.layers):
                 if layers and pool.block_frames[group] <= len(pool.frames):
-                    _round_trip(handler, group, layers, pool)
+                    _round_trip(handler, group, pages, pool)
     except BaseException:
         handler.shutdown()
         raise
     return handler
 
 
-def _round_trip(
-    handler: TransferHandler, group: int, layers: Sequence[torch.Tensor], pool: HostPool
-) -> None:
-    """Move the last block to the first through the pool, and see its neighbour left alone.
+def _round_trip(handler: TransferHandler, group: int, pages: DevicePages, pool: HostPool) -> None:
+    """Move the last block to the first through the pool, and see the first's neighbour left alone.
 
-    The layers' own tensors are written and checked, so this proves the regions as well.
+    It writes and checks raw memory, and never `pages.regions`, which the handler copies by. So
+    it also fails if the regions leave out a part of a page.
     """
-    views = [layer.view(_SAME_SIZE[layer.element_size()]) for layer in layers]
-    source, target = len(views[0]) - 1, 0
+    source, target = pages.num_blocks - 1, 0
     blocks = sorted({target, min(target + 1, source), source})
-    saved = [view[blocks].cpu() for view in views]
+    layers = list(zip(pages.layers[group], pages.page_bytes[group], strict=True))
+    memory = {block: [_raw_page(*layer, block) for layer in layers] for block in blocks}
+    saved = {block: _snapshot(memory[block]) for block in blocks}
     frames = range(len(pool.frames) - 1, -1, -1)[: pool.block_frames[group]]
     generator = torch.Generator().manual_seed(group)
     try:
-        for view, original in zip(views, saved, strict=True):
-            size = (original.numel() * original.element_size(),)
-            noise = torch.randint(256, size, dtype=torch.uint8, generator=generator)
-            view[blocks] = noise.view(view.dtype).view(original.shape).to(view.device)
-        expected = [view[[source, *blocks[1:]]].cpu() for view in views]
+        for page in chain(*memory.values()):
+            noise = torch.randint(256, (page.nbytes,), dtype=torch.uint8, generator=generator)
+            page.copy_(noise.view(page.dtype).view(page.shape))
+        expected = {block: _snapshot(memory[block]) for block in blocks}
+        expected[target] = expected[source]
         handler.store(0, [Copy(group, [source], frames)])
         _wait(handler)
         handler.load(1, [Copy(group, [target], frames)])
         _wait(handler)
-        if not all(view[blocks].cpu().equal(e) for view, e in zip(views, expected, strict=True)):
+        if not all(all(map(torch.equal, _snapshot(memory[b]), expected[b])) for b in blocks):
             raise ProofError(f"{type(handler).__name__} changed a block on its way to RAM and back")
     finally:
-        for view, original in zip(views, saved, strict=True):
-            view[blocks] = original.to(view.device)
+        for page, original in zip(chain(*memory.values()), chain(*saved.values()), strict=True):
+            page.copy_(original)
+
+
+def _raw_page(layer: torch.Tensor, page_bytes: int, block: int) -> torch.Tensor:
+    shown = layer[block]
+    if page_bytes <= shown.nbytes:  # Its heads may lie far apart, but it has no other bytes.
+        return shown.view(_SAME_SIZE[shown.itemsize])
+    raw = torch.empty(0, dtype=torch.uint8, device=layer.device).set_(layer.untyped_storage())
+    return raw.narrow(0, shown.data_ptr() - raw.data_ptr(), page_bytes)
+
+
+def _snapshot(pages: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    return [page.to("cpu", copy=True) for page in pages]
 
 
 def _wait(handler: TransferHandler) -> None:

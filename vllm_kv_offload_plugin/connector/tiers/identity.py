@@ -46,12 +46,13 @@ class Identity:
         kv_cache_config: Any,
         model: Model,
         pages: DevicePages,
+        stored: Sequence[Sequence[torch.Tensor]],
         shard: int,
     ) -> None:
         self._model_config = vllm_config.model_config
         self._runner = compat.find_model_runner()
         self._engine = _digest(describe_engine(vllm_config, kv_cache_config, model, pages.device))
-        self._shard = _digest([shard, describe_pages(vllm_config, model, pages)])
+        self._shard = _digest([shard, describe_pages(vllm_config, model, pages, stored)])
         parallel = vllm_config.parallel_config
         self._label = (
             f"{self._model_config.served_model_name} (vLLM {compat.RELEASE}, "
@@ -157,7 +158,9 @@ def _describe_cpu() -> list[Any]:
     return [platform.machine(), torch.backends.cpu.get_cpu_capability(), has_amx]
 
 
-def describe_pages(vllm_config: Any, model: Model, pages: DevicePages) -> list[Any]:
+def describe_pages(
+    vllm_config: Any, model: Model, pages: DevicePages, stored: Sequence[Sequence[torch.Tensor]]
+) -> list[Any]:
     """Nothing here depends on the number of blocks, which differs from one start to the next."""
     modules = vllm_config.compilation_config.static_forward_context
 
@@ -172,7 +175,7 @@ def describe_pages(vllm_config: Any, model: Model, pages: DevicePages) -> list[A
     return [
         [[(name, backend(name)) for name in names] for names in model.layer_names],
         [[(t.dtype, tuple(t.shape[1:]), order(t)) for t in group] for group in pages.layers],
-        [[region.shape[1] for region in group] for group in pages.regions],
+        [[region.shape[1] for region in group] for group in stored],
     ]
 
 
