@@ -1,7 +1,5 @@
 """Rewrites the fixture's lines for the installed vLLM, and keeps those for another release."""
 
-from .record import record  # isort: skip
-
 import argparse
 import gc
 import json
@@ -19,12 +17,16 @@ def main() -> None:
     output = parser.parse_args().output
 
     # The collector would walk all of vLLM's modules again and again.
+    gc.disable()
+    from .record import record
+
     gc.freeze()
     lines = {json.loads(line)["name"]: line for line in FIXTURE.read_text().splitlines()}
     for name, recipe in RECIPES.items():
         if recipe.release == RELEASE:
             print(name, flush=True)
             lines[name] = record(recipe)
+            gc.collect()
         elif name not in lines:
             print(f"{name} is missing: run this with vLLM {recipe.release} too")
     output.write_text("".join(f"{lines[name]}\n" for name in RECIPES if name in lines))

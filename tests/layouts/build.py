@@ -13,7 +13,7 @@ from unittest import mock
 import torch
 from vllm.config import KVTransferConfig, VllmConfig, set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
-from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.model_executor.model_loader import utils as loader
 from vllm.model_executor.models import registry
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
@@ -45,8 +45,12 @@ def start(recipe: Recipe, device: str = "meta") -> tuple[VllmConfig, KVCacheConf
         raise LookupError(f"vLLM {RELEASE} lacks {recipe.model}. Use {recipe.release}.")
     config = _configure(recipe)
     with set_current_vllm_config(config), h100.first_rank(recipe.tp):
-        with set_default_torch_dtype(config.model_config.dtype):
-            initialize_model(config)
+        with (
+            set_default_torch_dtype(config.model_config.dtype),
+            # It serves only to reload weights, and takes a fifth of the time.
+            mock.patch.object(loader, "record_metadata_for_reloading", lambda model: None),
+        ):
+            loader.initialize_model(config)
         current_platform.update_block_size_for_backend(config)
         kv_cache_config = _plan(config, recipe)
         # The runner adds KV-sharing layers to a copy, which the connector never sees.
