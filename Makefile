@@ -17,7 +17,7 @@ define install
 	touch $@
 endef
 
-.PHONY: demo serve test quick lint soak mutants servers extra bench bench-tiers bench-hits
+.PHONY: demo serve test quick lint soak mutants servers extra bench gpu bench-tiers bench-hits
 
 demo: $(ENV)
 	$(BIN)/python examples/demo.py
@@ -47,6 +47,10 @@ mutants: $(ENV)
 
 extra: $(ENV)
 	$(BIN)/$(PYTEST) tests/engine --extra -m extra
+
+# Installs nothing, so that it runs in any image with torch, Triton and pytest.
+gpu:
+	$(or $(PYTHON),$(wildcard $(BIN)/python),python3) -m tests.gpu
 
 bench: $(ENV)
 	$(BIN)/python -m benchmarks

@@ -201,7 +201,7 @@ def test_async_init_serves_before_the_pool_is_pinned(start, mocker, logged, fail
         if fails:
             raise RuntimeError("no more pinned memory")
 
-    mocker.patch.object(pool, "DEFERRED_SPAN_BYTES", 1)
+    mocker.patch.multiple(pool, DEFERRED_SPAN_BYTES=4096, _START_BYTES=1)
     mocker.patch.object(SimulatedHandler, "pin", pin)
     world = start("full", tp=2, settings={"async_init": True, "async_init_pin_pace": 0})
     request = world.submit("early", ask(50))

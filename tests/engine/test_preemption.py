@@ -2,13 +2,21 @@
 
 import pytest
 
-from .harness import engine, prompt
+from ..gpu import spec
+from .harness import engine, prompt, transfer_config
+
+# The tuned path, on a simulated GPU. A store of a few blocks then takes several steps.
+ON_GPU = transfer_config(**spec.SETTINGS, spec_options={"longest_delay_s": 0.02})
 
 
-@pytest.mark.parametrize("kind", ["full", "swa", "mamba"])
-def test_no_wrong_answer_under_preemption(models, kind):
+@pytest.mark.parametrize(
+    ("kind", "handler"), [("full", "CudaHandler"), ("swa", "HostHandler"), ("mamba", "CudaHandler")]
+)
+def test_no_wrong_answer_under_preemption(models, kind, handler):
     prompts = [prompt(256, n % 5) + prompt(5 + 3 * n, n) for n in range(20)]
-    with engine(models / kind, kv_cache_memory_bytes=2 << 20, max_model_len=512) as llm:
+    config = ON_GPU if handler == "CudaHandler" else None
+    with engine(models / kind, config, kv_cache_memory_bytes=2 << 20, max_model_len=512) as llm:
+        assert llm.llm.collective_rpc("handler_name") == [handler]
         cold = [llm.cold(tokens, 70) for tokens in prompts]
         for _ in range(3):
             llm.wipe_device()

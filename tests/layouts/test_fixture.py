@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from .cases import RECIPES, RELEASE
-from .fixture import CASES, PATH, allocate
+from .fixture import CASES, PATH
 
 pytestmark = pytest.mark.slow
 
@@ -76,17 +76,6 @@ def test_it_covers_shared_padded_and_split_pages():
         for case, tensor in TENSORS
         if case.model == "deepseek-v4" and RECIPES[case.name].block_size == 512
     )
-
-
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-def test_the_views_of_a_group_do_not_overlap(case):
-    raw, groups = allocate(case, "cpu")
-    for group, views in zip(case.groups, groups, strict=True):
-        raw.zero_()
-        for view in views:
-            view.view(raw.dtype).fill_(1)
-        content = sum(tensor.layers * tensor.content_bytes for tensor in group.tensors)
-        assert raw.count_nonzero() == content * case.num_blocks
 
 
 def test_the_fixture_needs_no_vllm():

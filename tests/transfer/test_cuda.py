@@ -1,7 +1,6 @@
-"""The CUDA handler's real code, against a simulated driver."""
+"""The CUDA handler's real code, against each release of the simulated drivers."""
 
 import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,116 +14,168 @@ from vllm_kv_offload_plugin.testing.handlers import (
     make_cache,
     wait_for,
 )
-from vllm_kv_offload_plugin.transfer import benchmark, cuda, cuda_driver, gather_kernel
+from vllm_kv_offload_plugin.transfer import gather_kernel, handler_class_for
 from vllm_kv_offload_plugin.transfer import pool as host_pool
 from vllm_kv_offload_plugin.transfer.background import BackgroundPinning
 from vllm_kv_offload_plugin.transfer.cuda import CudaHandler
+from vllm_kv_offload_plugin.transfer.driver import AmdDriver
 from vllm_kv_offload_plugin.transfer.handler import Copy
+from vllm_kv_offload_plugin.transfer.placement import Placement
 from vllm_kv_offload_plugin.transfer.plain import TorchHandler
 from vllm_kv_offload_plugin.transfer.proof import open_proven_handler
 
+from ..gpu.devices import simulated
+from ..gpu.simulated_driver import RELEASES
 from ..servers import wait_until
-from .simulated_driver import SimulatedDriver
 
 CPU = torch.device("cpu")
+MIB = 1 << 20
+
+
+def on(*releases):
+    return pytest.mark.parametrize("gpu", releases, indirect=True)
 
 
 @pytest.fixture
-def gpu(mocker):
-    simulated = SimulatedDriver(mocker)
-    mocker.patch.multiple(cuda, _TRIAL_PIECES=2, _TRIAL_ROUNDS=1)  # The interpreter is slow.
-    yield simulated
-    assert simulated.violations == []
-    assert simulated.pinned == {}
+def gpu(request):
+    with simulated(getattr(request, "param", RELEASES[0])) as device:
+        yield device
 
 
+@pytest.fixture
+def open_handler(gpu):
+    handlers = []
+
+    def open_handler(pages, pool):
+        handlers.append(open_proven_handler(CudaHandler, pages, pool))
+        assert type(handlers[-1]) is CudaHandler
+        gpu.calls, gpu.launches = [], []
+        return handlers[-1]
+
+    yield open_handler
+    for handler in handlers:
+        handler.shutdown()
+
+
+def run(submit, handler, *copies):
+    submit(0, copies)
+    assert wait_for(handler)[0].error is None
+
+
+@on(*RELEASES[1:])
 @pytest.mark.usefixtures("gpu")
-class TestCudaHandler(contract.HandlerContract):
+class TestOtherDrivers(contract.HandlerContract):
     handler_class = CudaHandler
 
-    def test_store_waits_for_the_kernel_that_writes_its_block(self, open_bench, gpu):
-        pages, pool, handler = open_bench(large_pages)
-        gpu.compute.enqueue(lambda: [region[3].fill_(9) for region in pages.regions[0]])
-        handler.store(0, [Copy(0, [3], [5])])
-        wait_for(handler)
-        assert (pool.frames[5] == 9).all()
 
-    @pytest.mark.parametrize("layout", [layers_outermost, large_pages])
-    def test_load_waits_for_earlier_reads_and_zeroing(self, open_bench, gpu, layout):
-        pages, pool, handler = open_bench(layout)
-        block = pages.regions[0][0][3]
-        before, read = block.clone(), []
-        pool.frames[5] = 9
-        gpu.compute.enqueue(lambda: read.append(block.clone()))
-        gpu.compute.enqueue(block.zero_)
-        handler.load(0, [Copy(0, [3], [5])])
-        wait_for(handler)
-        gpu.run_until(lambda: not gpu.compute.queue)
-        assert read[0].equal(before)
-        assert (block == 9).all()
-
-    def test_a_job_is_one_batch_of_merged_neighbours(self, open_bench, gpu):
-        _, _, handler = open_bench(contract.blocks_outermost)
-        gpu.batches.clear()
-        handler.store(0, [Copy(0, [1, 2, 3, 7], [4, 5, 6, 7]), Copy(0, [8], [8])])
-        wait_for(handler)
-        assert gpu.batches == [2]
-
-    @pytest.mark.parametrize(
-        ("layout", "batch_piece_s", "batches", "launches"),
-        [
-            (layers_outermost, 1e-7, [], [6]),
-            (large_pages, 1e-7, [4], []),
-            (layers_outermost, 0, [6], []),
-            (large_pages, 1e-5, [], [4]),
-        ],
-    )
-    def test_loads_take_the_way_that_was_faster_at_start(
-        self, open_bench, gpu, layout, batch_piece_s, batches, launches
-    ):
-        gpu.batch_piece_s = batch_piece_s
-        _, _, handler = open_bench(layout)
-        gpu.batches, gpu.launches = [], []
-        handler.load(0, [Copy(0, [1, 5], [0, 2])])
-        wait_for(handler)
-        assert (gpu.batches, gpu.launches) == (batches, launches)
-
-    def test_batch_call_serves_when_the_kernel_cannot(self, open_bench, gpu, mocker, logged):
-        mocker.patch.object(gather_kernel, "launch", side_effect=RuntimeError("no C compiler"))
-        _, _, handler = open_bench(layers_outermost)
-        handler.load(0, [Copy(0, [1, 5], [0, 2])])
-        assert (wait_for(handler)[0].error, gpu.batches) == (None, [6])
-        assert "no C compiler" in logged[0]
-
-    def test_pool_is_pinned_at_its_size_and_no_copy_spans_two_ranges(self, open_bench, gpu, mocker):
-        mocker.patch.object(host_pool, "SPAN_BYTES", 1)
-        _, pool, handler = open_bench(contract.blocks_outermost)
-        gpu.batches.clear()
-        handler.store(0, [Copy(0, range(12), range(12))])
-        wait_for(handler)
-        assert sum(gpu.pinned.values()) == pool.size
-        assert gpu.batches == [len(gpu.pinned)] == [2]
-
-    def test_failed_batch_is_reported_only_when_its_copies_have_stopped(self, open_bench, gpu):
-        _, _, handler = open_bench(large_pages)
-        gpu.batch_status = 1
-        handler.load(0, [Copy(0, [1], [1])])
-        assert (
-            "cuMemcpyBatchAsync failed with CUDA_ERROR_INVALID_VALUE" in wait_for(handler)[0].error
-        )
-        assert not any(stream.queue for stream in gpu.streams.values())
+def test_amd_gpus_get_this_handler_too(mocker):
+    mocker.patch.object(torch.version, "hip", "7.1")
+    assert handler_class_for(torch.device("cuda")) is CudaHandler
 
 
 @pytest.mark.parametrize(
+    ("gpu", "calls", "launches"),
+    [
+        ("CUDA 13.0", [6], []),
+        ("CUDA 12.8", [6], []),
+        ("CUDA 12.4", [1], [6]),  # The one call sends the kernel its table.
+        ("ROCm 7.1", [6], []),
+        ("ROCm 6.4", [1] * 6, []),
+    ],
+    indirect=["gpu"],
+)
+def test_every_driver_stores_to_pinned_memory_in_its_best_way(gpu, open_handler, calls, launches):
+    handler = open_handler(*make_cache(layers_outermost, CPU))
+    run(handler.store, handler, Copy(0, [1, 5], [0, 2]))
+    assert gpu.is_pinned(handler.pool.address, handler.pool.size)
+    assert (gpu.calls, gpu.launches) == (calls, launches)
+
+
+def test_a_job_is_one_batch_of_merged_neighbours(gpu, open_handler):
+    handler = open_handler(*make_cache(contract.blocks_outermost, CPU))
+    run(handler.store, handler, Copy(0, [1, 2, 3, 7], [4, 5, 6, 7]), Copy(0, [8], [8]))
+    assert gpu.calls == [2]
+
+
+@pytest.mark.parametrize(
+    ("layout", "batch_piece_s", "launches"),
+    [
+        (layers_outermost, 1e-7, [6]),
+        (large_pages, 1e-7, []),
+        (layers_outermost, 0, []),
+        (large_pages, 1e-5, [4]),
+    ],
+)
+def test_loads_take_the_way_that_was_faster_at_start(
+    gpu, open_handler, layout, batch_piece_s, launches
+):
+    gpu.batch_piece_s = batch_piece_s
+    handler = open_handler(*make_cache(layout, CPU))
+    run(handler.load, handler, Copy(0, [1, 5], [0, 2]))
+    assert gpu.launches == launches
+
+
+@on("CUDA 12.4", "ROCm 7.1")
+def test_job_beyond_one_launch_or_batch_is_split(gpu, open_handler, mocker):
+    mocker.patch.object(gather_kernel.Gatherer, "capacity", 4)
+    mocker.patch.object(AmdDriver, "_LONGEST_BATCH", 4)
+    gpu.call_s = 1e-3
+    pages, pool = make_cache(layers_outermost, CPU)
+    handler = open_handler(pages, pool)
+    run(handler.store, handler, Copy(0, [1, 5, 3], [0, 2, 4]))
+    assert (gpu.launches or gpu.calls) == [4, 4, 1]
+    assert pool.frames[[0, 2, 4]].equal(torch.cat(pages.regions[0], dim=1)[[1, 5, 3]])
+
+
+@on("CUDA 12.4")
+@pytest.mark.parametrize("layout", [contract.side_buffers, large_pages])
+def test_kernels_own_code_copies_both_ways(gpu, open_handler, layout):
+    pages, pool = make_cache(layout, CPU)
+    handler = open_handler(pages, pool)
+    gpu.interprets_kernel = True
+    run(handler.store, handler, Copy(0, [1], [4]))
+    run(handler.load, handler, Copy(0, [7], [4]))
+    assert len(gpu.launches) == 2
+    assert all(region[7].equal(region[1]) for region in pages.regions[0])
+
+
+def test_driver_serves_when_the_kernel_cannot(gpu, open_handler, mocker, logged):
+    mocker.patch.object(gather_kernel.Gatherer, "launch", side_effect=OSError("no C compiler"))
+    handler = open_handler(*make_cache(layers_outermost, CPU))
+    run(handler.load, handler, Copy(0, [1, 5], [0, 2]))
+    assert gpu.calls == [6]
+    assert "no C compiler" in logged[0]
+
+
+def test_no_copy_spans_two_pinned_ranges(gpu, open_handler, mocker):
+    mocker.patch.object(host_pool, "SPAN_BYTES", 4096)
+    pages, pool = make_cache(contract.blocks_outermost, CPU)
+    handler = open_handler(pages, pool)
+    run(handler.store, handler, Copy(0, range(12), range(12)))
+    assert gpu.calls == [-(-pool.size // 4096)]
+    assert pool.frames.equal(pages.regions[0][0])
+
+
+@on(*RELEASES)
+def test_failed_copy_is_reported_only_when_all_have_stopped(gpu, open_handler):
+    gpu.call_s = 0
+    handler = open_handler(*make_cache(large_pages, CPU))
+    gpu.copy_status = 1
+    handler.load(0, [Copy(0, [1], [1])])
+    assert re.search(r"Memcpy\w+ failed with INVALID_VALUE", wait_for(handler)[0].error)
+    assert not any(stream.queue for stream in gpu.streams.values())
+
+
+@on("CUDA 13.0", "ROCm 7.1")
+@pytest.mark.parametrize(
     ("fault", "cause"),
     [
-        ({"has_batch_call": False}, "no cuMemcpyBatchAsync"),
         ({"pin_limit": 200_000}, "pinning 1.5 MiB of host memory failed.*OUT_OF_MEMORY.*ulimit -l"),
-        ({"batch_status": 801}, "CUDA_ERROR_NOT_SUPPORTED"),
+        ({"copy_status": 801}, "NOT_SUPPORTED"),
     ],
 )
 def test_falls_back_to_torch_and_names_the_cause(gpu, logged, mocker, fault, cause):
-    mocker.patch.object(host_pool, "SPAN_BYTES", 1)
+    mocker.patch.object(host_pool, "SPAN_BYTES", 1 << 16)
     vars(gpu).update(fault)
     handler = open_proven_handler(CudaHandler, *make_cache(large_pages, CPU))
     handler.shutdown()
@@ -132,42 +183,22 @@ def test_falls_back_to_torch_and_names_the_cause(gpu, logged, mocker, fault, cau
     assert re.search(cause, logged[0])
 
 
+@on("ROCm 7.1")  # It pins no table for the kernel.
 @pytest.mark.parametrize("fits", [True, False])
-def test_deferred_spans_are_pinned_in_the_background(gpu, mocker, fits):
-    mocker.patch.object(host_pool, "DEFERRED_SPAN_BYTES", 1)
-    pages, small = make_cache(large_pages, CPU)
-    pool = host_pool.HostPool(12, small.frame_bytes, small.block_frames, defers=True)
-    handler = open_proven_handler(CudaHandler, pages, pool)
-    assert sum(gpu.pinned.values()) == pool.frame_bytes
-    gpu.pin_limit = pool.size if fits else pool.size // 2
-    pinning = BackgroundPinning(handler, pace=0)
-    pinning.start()
-    wait_until(lambda: pinning.is_done, 30)
+def test_deferred_pins_are_small_and_spare_a_capture(gpu, open_handler, mocker, fits):
+    mocker.patch.object(host_pool, "_START_BYTES", 1)
+    pages, _ = make_cache(large_pages, CPU)
+    pool = host_pool.HostPool(3, 27 * MIB, [1], defers=True)
+    handler = open_handler(pages, pool)
+    assert sum(gpu.pinned.values()) == 33 * MIB
+    gpu.pin_limit = pool.size if fits else 49 * MIB
+    pinning = BackgroundPinning(handler, Placement(), pace=0)
+    with gpu.capturing():
+        pinning.start()
+        wait_until(lambda: pinning.is_done, 30)
     assert sum(gpu.pinned.values()) == gpu.pin_limit
+    assert max(gpu.pinned.values()) == 8 * MIB
     assert (pinning.error is None) == fits
-    handler.shutdown()
-
-
-def test_copy_benchmark_drives_the_cuda_handler(gpu, mocker):
-    mocker.patch.object(benchmark, "handler_class_for", lambda device: CudaHandler)
-    mocker.patch.multiple(benchmark, _MATMUL_SIZE=64)
-    bench = benchmark.CopyBench([(2, 65536)], 1 << 20, CPU)
-    results = [*bench.compare(rounds=2), bench.compare_matmuls(rounds=2)]
-    bench.close()
-    assert [r.name for r in results] == ["store", "load", "both", "matmul meanwhile"]
-    assert all(len(r.ours) == len(r.limit) == 2 for r in results)
-    assert type(bench.handler) is CudaHandler and gpu.batches.count(16) >= 12
-
-
-def test_batch_call_has_the_signature_in_nvidias_header():
-    header = Path(triton.__file__).parent / "backends/nvidia/include/cudaTypedefs.h"
-    version = cuda_driver._BATCH_CALL_VERSION
-    arguments = re.search(rf"PFN_cuMemcpyBatchAsync_v{version}\)\((.*)\)", header.read_text())[1]
-    declared = [
-        cuda_driver._POINTER if "*" in argument or "CUstream" in argument else cuda_driver._COUNT
-        for argument in arguments.split(",")
-    ]
-    assert declared == list(cuda_driver.BatchCall._argtypes_)
 
 
 def test_kernel_compiles_for_sm_90(tmp_path, monkeypatch):

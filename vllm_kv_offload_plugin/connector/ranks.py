@@ -11,6 +11,9 @@ from vllm.distributed import parallel_state
 
 from ..cache.groups import KVLayout
 from ..logs import logger
+from ..transfer.numa import cpus_near
+from ..transfer.pages import DevicePages
+from ..transfer.placement import Placement
 from ..transfer.pool import HostPool, SharedFile
 from .budget import PoolPlan, check_host_memory, plan_pools
 
@@ -53,6 +56,7 @@ class Share:
     """None on a pipeline stage that has no KV to offload."""
     stores: bool
     """False if another worker maps the same pool, and stores the same bytes."""
+    placement: Placement
 
 
 class _Worker(NamedTuple):
@@ -64,7 +68,7 @@ class _Worker(NamedTuple):
 def claim_share(
     peers: Peers,
     layout: KVLayout,
-    block_bytes: tuple[int, ...],
+    pages: DevicePages,
     budget: int,
     equal_ranks: int,
     local_replicas: int,
@@ -72,7 +76,7 @@ def claim_share(
     defers: bool = False,
 ) -> Share:
     """Every worker calls this. Each `equal_ranks` consecutive ranks hold the same bytes."""
-    host = socket.gethostname()
+    host, block_bytes = socket.gethostname(), pages.block_bytes
     workers: list[_Worker] = peers.gather(_Worker(host, block_bytes, equal_ranks))
     owners, shared_fd = _share_pools(peers, workers)
     try:
@@ -89,13 +93,18 @@ def claim_share(
             os.close(shared_fd)
         raise
     owner = owners[peers.rank]
+    placement = Placement(
+        cpus_near(pages.device), owners[: peers.rank].count(owner), owners.count(owner)
+    )
     pool = None
     if any(block_bytes):
         pool = HostPool(
             plan.frame_count, frame_bytes[owner], plan.block_frames, shared_fd, defers=defers
         )
-        pool.populate()
-    return Share(plan, pool, stores=owner == peers.rank)
+        placement.claim_start(pool)
+    if len(pools) < len(workers):
+        peers.gather(None)  # Or one's claiming would overwrite another's checks.
+    return Share(plan, pool, owner == peers.rank, placement)
 
 
 def _share_pools(peers: Peers, workers: list[_Worker]) -> tuple[list[int], int | None]:

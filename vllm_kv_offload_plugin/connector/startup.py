@@ -67,7 +67,7 @@ def start_worker(
     share = ranks.claim_share(
         peers,
         model.layout,
-        pages.block_bytes,
+        pages,
         settings.cpu_bytes_to_use,
         equal_ranks,
         replicas,

@@ -52,7 +52,9 @@ class WorkerHalf:
         self._warn = ThrottledWarning()
         self._pinning: BackgroundPinning | None = None
         if settings.async_init and handler:
-            self._pinning = BackgroundPinning(handler, settings.async_init_pin_pace)
+            self._pinning = BackgroundPinning(
+                handler, share.placement, settings.async_init_pin_pace
+            )
         elif settings.async_init:
             self._reports.append(Report(POOL_JOB, Outcome.DONE))
 

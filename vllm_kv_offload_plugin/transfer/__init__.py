@@ -11,7 +11,7 @@ def handler_class_for(device: torch.device) -> type[TransferHandler]:
         from .host import HostHandler
 
         return HostHandler
-    if device.type == "cuda" and not torch.version.hip:
+    if device.type == "cuda":
         from .cuda import CudaHandler
 
         return CudaHandler

@@ -1,17 +1,20 @@
 """Claims and pins the deferred part of a pool while the engine serves."""
 
+import os
 import threading
 import time
 
 from .handler import TransferHandler
+from .placement import Placement
 
 _STOP_WAIT_S = 5.0
 
 
 class BackgroundPinning:
-    def __init__(self, handler: TransferHandler, pace: float) -> None:
+    def __init__(self, handler: TransferHandler, placement: Placement, pace: float) -> None:
         """Pinning holds up kernel launches, so after each call it rests `pace` times as long."""
         self._handler = handler
+        self._placement = placement
         self._pace = pace
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, name="kv-offload-pin", daemon=True)
@@ -23,18 +26,28 @@ class BackgroundPinning:
             self._thread.start()
 
     def _run(self) -> None:
-        pool = self._handler.pool
-        for span in pool.deferred_spans:
-            pool.populate(span)
-            started = time.perf_counter()
-            try:
-                if self.error is None:
-                    self._handler.pin(span)
-            except Exception as error:  # Plain copies need no pins.
-                self.error = error
-            if self._stop.wait(self._pace * (time.perf_counter() - started)):
+        pool, cpus = self._handler.pool, self._placement.cpus
+        if cpus:
+            os.sched_setaffinity(0, cpus)  # A pin call may claim a few pages too.
+        # Its own first: by then the others have claimed theirs, which makes them quick to pin.
+        own, others = self._placement.deferred_spans(pool)
+        for number, span in enumerate(own + others):
+            if self._stop.is_set():
                 return
+            if number < len(own):
+                pool.populate(span)
+            if self.error is None:
+                self._pin(span)
         self.is_done = True
+
+    def _pin(self, span: range) -> None:
+        started = time.perf_counter()
+        try:
+            for _ in self._handler._pin_in_steps(span):
+                self._stop.wait(self._pace * (time.perf_counter() - started))
+                started = time.perf_counter()
+        except Exception as error:  # Plain copies need no pins.
+            self.error = error
 
     def stop(self) -> None:
         self._stop.set()

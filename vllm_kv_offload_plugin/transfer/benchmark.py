@@ -14,12 +14,13 @@ import torch
 
 from ..cache.frames import choose_frames
 from . import handler_class_for
-from .handler import Copy
+from .handler import Copy, TransferHandler
+from .numa import cpus_near
 from .pages import DevicePages
 from .pool import HostPool
 from .proof import open_proven_handler
 
-_MATMUL_SIZE = 4096
+_MATMUL_SIZE, _CPU_MATMUL_SIZE = 4096, 128
 _MATMULS = 100
 _POLL_S = 0.0002
 
@@ -32,25 +33,35 @@ class Comparison(NamedTuple):
 
 
 class CopyBench:
-    """A cache with a tensor for each layer, of which a scattered half is copied each way."""
+    """A cache of which a scattered half is copied each way."""
 
-    def __init__(self, groups: Sequence[tuple[int, int]], size: int, device: torch.device) -> None:
+    def __init__(
+        self,
+        groups: Sequence[tuple[int, int]],
+        size: int,
+        device: torch.device,
+        *,
+        blocks_outermost: bool = False,
+        handler_class: type[TransferHandler] | None = None,
+    ) -> None:
         """Each group is its number of layers, and the bytes of one layer's page."""
         count = max(size // sum(layers * page_bytes for layers, page_bytes in groups), 1)
+        ones = partial(torch.ones, dtype=torch.uint8, device=device)
         layers = [
-            [
-                torch.ones(2 * count, page_bytes, dtype=torch.uint8, device=device)
-                for _ in range(layer_count)
-            ]
+            ones(2 * count, layer_count, page_bytes).unbind(1)
+            if blocks_outermost
+            else ones(layer_count, 2 * count, page_bytes).unbind(0)
             for layer_count, page_bytes in groups
         ]
         pages = DevicePages(layers, 2 * count, device)
         block_frames, (frame_bytes,) = choose_frames([pages.block_bytes])
         self._pool = HostPool(2 * count * sum(block_frames), frame_bytes, block_frames)
-        self._pool.populate()
+        self._pool.populate(cpus=cpus_near(device))
         self._device = device
         self.size = count * sum(pages.block_bytes)
-        self.handler = open_proven_handler(handler_class_for(device), pages, self._pool)
+        self.handler = open_proven_handler(
+            handler_class or handler_class_for(device), pages, self._pool
+        )
         rng = random.Random(0)
         blocks = rng.sample(range(2 * count), 2 * count)
         frames = iter(rng.sample(range(len(self._pool.frames)), len(self._pool.frames)))
@@ -117,15 +128,18 @@ class CopyBench:
 
     def compare_matmuls(self, rounds: int) -> Comparison:
         """The rate of a matmul loop while copies run both ways, and without them."""
-        matrix = torch.ones(_MATMUL_SIZE, _MATMUL_SIZE, dtype=torch.bfloat16, device=self._device)
+        is_cuda = self._device.type == "cuda"
+        size, dtype = (_MATMUL_SIZE, torch.bfloat16) if is_cuda else (_CPU_MATMUL_SIZE, None)
+        matrix = torch.ones(size, size, dtype=dtype, device=self._device)
         # Not the stream that copies wait for, or the loop would hold them up.
-        stream = torch.cuda.Stream(self._device)
+        stream = torch.cuda.Stream(self._device) if is_cuda else None
 
         def multiply() -> None:
             with torch.cuda.stream(stream):
                 for _ in range(_MATMULS):
                     torch.mm(matrix, matrix)
-            stream.synchronize()
+            if stream:
+                stream.synchronize()
 
         multiply()
         result = Comparison("matmul meanwhile", "1/s", [], [])

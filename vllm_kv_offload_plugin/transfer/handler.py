@@ -1,7 +1,7 @@
 """The interface of transfer handlers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from .pages import DevicePages
@@ -53,6 +53,11 @@ class TransferHandler(ABC):
         This alone is called on another thread, while no job runs. If it raises, the plain torch
         handler takes over.
         """
+
+    def _pin_in_steps(self, span: range) -> Iterator[None]:
+        """`pin`, yielding wherever the caller may rest."""
+        self.pin(span)
+        yield
 
     def shutdown(self) -> None:  # noqa: B027
         """Free threads and driver resources."""

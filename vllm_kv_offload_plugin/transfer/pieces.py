@@ -26,10 +26,35 @@ class Pieces(NamedTuple):
             return self.device, self.host, self.sizes
         return self.host, self.device, self.sizes
 
+    def merged(self) -> "Pieces":
+        device, host, sizes = self
+        starts = np.ones(len(sizes), dtype=bool)
+        starts[1:] = (np.diff(device) != sizes[:-1]) | (np.diff(host) != sizes[:-1])
+        if starts.all():
+            return self
+        first = np.flatnonzero(starts)
+        return Pieces(device[first], host[first], np.add.reduceat(sizes, first))
+
+    def cut_at(self, step: int) -> "Pieces":
+        """Cut wherever `host` reaches a multiple of `step`."""
+        device, host, sizes = self
+        counts = (host + sizes - 1) // step - host // step + 1
+        if counts.max(initial=1) == 1:
+            return self
+        piece = np.repeat(np.arange(len(sizes)), counts)
+        cell = (host // step + counts - counts.cumsum())[piece] + np.arange(len(piece))
+        start = np.maximum(host[piece], cell * step)
+        stop = np.minimum((host + sizes)[piece], (cell + 1) * step)
+        return Pieces((device - host)[piece] + start, start, stop - start)
+
+    def in_pool_at(self, address: int) -> "Pieces":
+        """Turn offsets in the pool into addresses."""
+        return self._replace(host=self.host + address)
+
 
 class PieceMap:
     def __init__(self, pages: DevicePages, pool: HostPool, range_bytes: int | None = None) -> None:
-        """No piece crosses a multiple of `range_bytes`, a multiple of a frame, in the pool."""
+        """No piece crosses a multiple of `range_bytes` in the pool."""
         self._pool_address = pool.address
         self._frame_bytes = pool.frame_bytes
         self._block_frames = pool.block_frames
@@ -52,15 +77,10 @@ class PieceMap:
 
     def pieces(self, copies: Sequence[Copy]) -> Pieces:
         parts = [self._unmerged(copy) for copy in copies]
-        device, host, sizes = (np.concatenate(column) for column in zip(*parts, strict=True))
-        starts = np.ones(len(sizes), dtype=bool)
-        starts[1:] = (np.diff(device) != sizes[:-1]) | (np.diff(host) != sizes[:-1])
+        pieces = Pieces(*(np.concatenate(column) for column in zip(*parts, strict=True))).merged()
         if self._range_bytes:
-            starts |= host % self._range_bytes == 0
-        if not starts.all():
-            first = np.flatnonzero(starts)
-            device, host, sizes = device[first], host[first], np.add.reduceat(sizes, first)
-        return Pieces(device, host + self._pool_address, sizes)
+            pieces = pieces.cut_at(self._range_bytes)
+        return pieces.in_pool_at(self._pool_address)
 
     def _unmerged(self, copy: Copy) -> Pieces:
         address, stride, frame, offset, size = self.templates[copy.group]

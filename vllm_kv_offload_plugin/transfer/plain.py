@@ -1,9 +1,11 @@
 """The handler that needs nothing but torch, for any device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 
 import torch
 
+from .driver import open_driver
 from .handler import Copy
 from .lanes import LaneHandler
 from .pages import DevicePages
@@ -18,7 +20,15 @@ class TorchHandler(LaneHandler):
         accelerator = torch.accelerator.current_accelerator()
         has_streams = accelerator is not None and accelerator.type == pages.device.type
         # Without streams a device runs its work in order, whichever thread enqueued it.
-        self._streams = [torch.Stream(pages.device) for _ in range(2)] if has_streams else None
+        self._streams = None
+        self._sparing_captures: Callable[[], AbstractContextManager[None]] = nullcontext
+        if pages.device.type == "cuda":
+            # Graphs are captured on streams of the normal priority, which torch hands out in turn.
+            self._streams = [torch.Stream(pages.device, priority=-1) for _ in range(2)]
+            with suppress(OSError, AttributeError):  # This handler must work without the driver.
+                self._sparing_captures = open_driver().sparing_captures
+        elif has_streams:
+            self._streams = [torch.Stream(pages.device) for _ in range(2)]
         super().__init__(pages, pool)
 
     def _fence(self) -> torch.Event | None:
@@ -33,11 +43,12 @@ class TorchHandler(LaneHandler):
         stream = self._streams[to_device]
         torch.accelerator.set_stream(stream)  # For this thread only.
         assert fence is not None
-        stream.wait_event(fence)
-        try:
-            self._copy_in_batches(copies, to_device)
-        finally:
-            stream.synchronize()
+        with self._sparing_captures():
+            stream.wait_event(fence)
+            try:
+                self._copy_in_batches(copies, to_device)
+            finally:
+                stream.synchronize()
 
     def _copy_in_batches(self, copies: Sequence[Copy], to_device: bool) -> None:
         for copy in copies:

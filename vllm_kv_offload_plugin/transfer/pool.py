@@ -4,7 +4,8 @@ import fcntl
 import math
 import mmap
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
@@ -13,8 +14,11 @@ import torch
 
 # One very large registration may be refused.
 SPAN_BYTES = 16 << 30
-# Pinning this much holds up the engine for some tens of milliseconds.
-DEFERRED_SPAN_BYTES = 128 << 20
+# No kernel can be launched during a pin call. vLLM's own connector pins as much at a time.
+DEFERRED_SPAN_BYTES = 8 << 20
+# The checks at start use the pool's last frames, so this much is never deferred.
+_START_BYTES = 64 << 20
+_CLAIM_BYTES, _MOST_CLAIMING_THREADS = 256 << 20, 16
 
 
 class SharedFile(NamedTuple):
@@ -75,21 +79,33 @@ class HostPool:
         self.frames = torch.from_numpy(self.array).view(frame_count, frame_bytes)
         self.address = self.frames.data_ptr()
         unit = math.lcm(frame_bytes, mmap.PAGESIZE)
-        self.span_bytes = max((DEFERRED_SPAN_BYTES if defers else SPAN_BYTES) // unit, 1) * unit
+        self.pin_bytes = DEFERRED_SPAN_BYTES if defers else SPAN_BYTES
+        """The most that one call should pin."""
+        self.span_bytes = max(self.pin_bytes // unit, 1) * unit
         spans = [
             range(start, min(start + self.span_bytes, self.size))
             for start in range(0, self.size, self.span_bytes)
         ]
-        # The checks at start use the last frames.
-        needed = max(self.span_bytes, max(block_frames) * frame_bytes)
+        needed = max(_START_BYTES, max(block_frames) * frame_bytes)
         self.deferred_spans = [s for s in spans if defers and s.stop <= self.size - needed]
         self.start_spans = spans[len(self.deferred_spans) :]
 
-    def populate(self, span: range | None = None) -> None:
-        """Claim the pages of `span` or of `start_spans`, so that a shortage shows early."""
-        span = span or range(self.start_spans[0].start, self.size)
-        with self.exclusive():
-            self.frames.view(-1)[span.start : span.stop : mmap.PAGESIZE].zero_()
+    def populate(self, span: range | None = None, *, cpus: Collection[int] = ()) -> None:
+        """Claim the pages of `span` or of `start_spans`, so that a shortage shows early.
+
+        They are placed on the NUMA node of `cpus`. Nobody else may be using them.
+        """
+        if span is None:
+            span = range(self.start_spans[0].start, self.size)
+        cpus = cpus or os.sched_getaffinity(0)
+
+        def claim(start: int) -> None:
+            os.sched_setaffinity(0, cpus)  # Of this thread alone.
+            self.array[start : min(start + _CLAIM_BYTES, span.stop) : mmap.PAGESIZE] = 0
+
+        threads = min(len(cpus), _MOST_CLAIMING_THREADS)
+        with ThreadPoolExecutor(threads, "kv-offload-claim") as executor:
+            list(executor.map(claim, span[::_CLAIM_BYTES]))
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from itertools import chain
 
+import numpy as np
 import torch
 
 from ..logs import logger
@@ -65,18 +66,18 @@ def _round_trip(handler: TransferHandler, group: int, pages: DevicePages, pool: 
     memory = {block: [_raw_page(*layer, block) for layer in layers] for block in blocks}
     saved = {block: _snapshot(memory[block]) for block in blocks}
     frames = range(len(pool.frames) - 1, -1, -1)[: pool.block_frames[group]]
-    generator = torch.Generator().manual_seed(group)
+    generator = np.random.SFC64(group)
     try:
         for page in chain(*memory.values()):
-            noise = torch.randint(256, (page.nbytes,), dtype=torch.uint8, generator=generator)
-            page.copy_(noise.view(page.dtype).view(page.shape))
+            noise = torch.from_numpy(generator.random_raw(page.nbytes // 8 + 1).view(np.uint8))
+            page.copy_(noise[: page.nbytes].view(page.dtype).view(page.shape))
         expected = {block: _snapshot(memory[block]) for block in blocks}
         expected[target] = expected[source]
         handler.store(0, [Copy(group, [source], frames)])
         _wait(handler)
         handler.load(1, [Copy(group, [target], frames)])
         _wait(handler)
-        if not all(all(map(torch.equal, _snapshot(memory[b]), expected[b])) for b in blocks):
+        if not all(all(map(np.array_equal, _snapshot(memory[b]), expected[b])) for b in blocks):
             raise ProofError(f"{type(handler).__name__} changed a block on its way to RAM and back")
     finally:
         for page, original in zip(chain(*memory.values()), chain(*saved.values()), strict=True):
