@@ -42,5 +42,5 @@ def test_shown_bytes_are_found_among_a_blocks_bytes(name):
 
 def test_page_whose_padding_cannot_be_found_stops_the_start():
     heads_apart = torch.empty(2, 12, 64, dtype=torch.uint8).transpose(0, 1)
-    with pytest.raises(ValueError, match="shows 128 of the 160 bytes.*VLLM_KV_CACHE_LAYOUT"):
+    with pytest.raises(ValueError, match=r"shows 128 of the 160 bytes.*VLLM_KV_CACHE_LAYOUT"):
         DevicePages([[heads_apart]], 12, CPU, page_bytes=[[160]])
