@@ -8,11 +8,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .cache.context import ReqContext
+    from .cache.context import Purpose, ReqContext
+    from .cache.groups import Kind, KVGroup, KVLayout
+    from .cache.host_cache import Sighting, Slots
+    from .cache.keys import Keys
     from .cache.manager import OffloadingManager
     from .cache.policies.base import Policy
     from .cache.tree import Run
-    from .config import ConfigError
+    from .cache.view import CacheView
+    from .config import ConfigError, Settings
     from .connector.connector import KVOffloadConnector
     from .connector.connector import KVOffloadConnector as OffloadingConnector
     from .spec import OffloadingSpec
@@ -22,39 +26,57 @@ if TYPE_CHECKING:
     from .transfer.pool import HostPool
 
 __all__ = [
+    "CacheView",
     "ConfigError",
     "Copy",
     "CopyResult",
     "DevicePages",
     "HostPool",
+    "KVGroup",
+    "KVLayout",
     "KVOffloadConnector",
+    "Keys",
+    "Kind",
     "Listing",
     "OffloadingConnector",
     "OffloadingManager",
     "OffloadingSpec",
     "Policy",
+    "Purpose",
     "Record",
     "ReqContext",
     "Run",
+    "Settings",
+    "Sighting",
+    "Slots",
     "Tier",
     "TierSettings",
     "TransferHandler",
 ]
 
 _HOMES = {
+    "CacheView": ".cache.view",
     "ConfigError": ".config",
     "Copy": ".transfer.handler",
     "CopyResult": ".transfer.handler",
     "DevicePages": ".transfer.pages",
     "HostPool": ".transfer.pool",
+    "KVGroup": ".cache.groups",
+    "KVLayout": ".cache.groups",
     "KVOffloadConnector": ".connector.connector",
+    "Keys": ".cache.keys",
+    "Kind": ".cache.groups",
+    "Listing": ".storage.tier",
     "OffloadingManager": ".cache.manager",
     "OffloadingSpec": ".spec",
     "Policy": ".cache.policies.base",
-    "ReqContext": ".cache.context",
-    "Listing": ".storage.tier",
+    "Purpose": ".cache.context",
     "Record": ".storage.tier",
+    "ReqContext": ".cache.context",
     "Run": ".cache.tree",
+    "Settings": ".config",
+    "Sighting": ".cache.host_cache",
+    "Slots": ".cache.host_cache",
     "Tier": ".storage.tier",
     "TierSettings": ".storage.tier",
     "TransferHandler": ".transfer.handler",

@@ -21,6 +21,7 @@ def _not_a_bool(value: object) -> object:
 
 
 Size = Annotated[int, BeforeValidator(parse_size)]
+SizeOrZero = Annotated[int, BeforeValidator(lambda v: 0 if v in (0, "0") else parse_size(v))]
 Count = Annotated[int, BeforeValidator(_not_a_bool)]
 AccessMode = Literal["readwrite", "read", "write"]
 Priority = Annotated[Count, Field(ge=-16, le=16)]
@@ -90,6 +91,7 @@ class Settings(StrictSettings):
     self_describing_kv_events: bool = False
     lookup_timeout_s: Seconds = Field(5.0, ge=0)
     transfer_timeout_s: Seconds = Field(30.0, gt=0)
+    sync_load_budget_bytes: SizeOrZero = 0
     async_init: bool = False
     async_init_pin_pace: float = Field(2.0, ge=0, le=1000)
     secondary_tiers: list[dict[str, Any]] = Field(default_factory=list, repr=False)

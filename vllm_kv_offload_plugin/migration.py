@@ -13,7 +13,6 @@ _NO_PEERS = (
 
 NO_EFFECT = {
     "canonical_layout": "engines share stored KV only at the same TP size",
-    "sync_load_budget_bytes": "loads are always asynchronous",
     "tier_poll_interval_s": "no tier is polled",
     "backpressure": _NEVER_SLOWS,
 }

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from .cache.groups import KVGroup, KVLayout
-from .cache.host_cache import HostCache
 from .cache.manager import OffloadingManager
 from .cache.policies import POLICIES
 from .cache.policies.base import Policy
+from .cache.view import CacheView
 from .config import Settings
 from .discovery import ExtensionPoint
 
@@ -28,7 +28,7 @@ class OffloadingSpec:
         self.settings = settings
         self.layout = layout
 
-    def create_manager(self, group: KVGroup, cache: HostCache) -> OffloadingManager:
+    def create_manager(self, group: KVGroup, cache: CacheView) -> OffloadingManager:
         """Called in the scheduler, once for each group. All groups share `cache`."""
         return OffloadingManager(group, cache)
 

@@ -29,7 +29,7 @@ def check_cache(cache):
     owned += pool._orphaned.nonzero()[0].tolist()
     assert len(owned) == len(set(owned)) == pool.total, "a frame is lost, or has two owners"
     assert not (pool._holders and pool._holds[list(pool._free)].any()), "a held frame is free"
-    assert pending == sum(len(s.blocks) for s in cache.filling if cache.is_current(s.lease))
+    assert pending == sum(len(s.blocks) for s in cache.filling if cache.is_current(s._lease))
     for account in index.accounts.all:
         paid_for = [run for run in runs if run.account == account.number]
         assert account.used == sum(shelf.held_frames for run in paid_for for shelf in run.shelves)

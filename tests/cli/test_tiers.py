@@ -10,8 +10,8 @@ import pytest
 
 from vllm_kv_offload_plugin import Record
 from vllm_kv_offload_plugin.cli import main
-from vllm_kv_offload_plugin.storage import record
-from vllm_kv_offload_plugin.storage.labels import write_label
+from vllm_kv_offload_plugin.storage.format import record
+from vllm_kv_offload_plugin.storage.format.labels import write_label
 from vllm_kv_offload_plugin.testing.tiers import buffers, open_tier, read_back
 
 from ..servers import s3_server, valkey_cluster, valkey_server

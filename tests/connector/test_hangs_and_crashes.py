@@ -80,7 +80,7 @@ def test_preempted_request_resumes_before_its_old_store_ends(start, async_schedu
     script = ask(79, output_tokens=30)
     request = world.submit("junior", script)
     world.run_until(lambda: request.num_preemptions and request.status == RequestStatus.RUNNING)
-    assert world.halves[0].shared.ledger._entries
+    assert world.halves[0]._jobs._entries
     world.drain()
     assert request.num_output_tokens == 30
 
@@ -116,7 +116,7 @@ def test_copy_that_goes_wrong_on_one_rank_is_a_counted_miss(start, parallelism, 
 def test_abort_in_every_state(start, state, mocker):
     world = start("window", "full", device_blocks=36, copy_steps=4, max_running=4)
     stored(world, ask(40))
-    finished = mocker.spy(world.halves[0].shared.managers[1], "request_finished")
+    finished = mocker.spy(world.halves[0]._ram.managers[1], "request_finished")
     requests = [world.submit(str(n), ask(41 + n, output_tokens=60)) for n in range(6)]
 
     def in_state():
@@ -136,7 +136,7 @@ def test_prompt_that_is_found_but_never_loaded_holds_nothing(start):
     hog = world.submit("hog", ask(100, seed=1, output_tokens=20))
     world.submit("never scheduled", ask(100))
     world.run_until(lambda: hog.num_output_tokens > 3)
-    assert len(world.halves[0].shared.cache.leases) == 1
+    assert len(world.halves[0]._ram._cache.leases) == 1
     world.abort("never scheduled")
     world.drain()
     on_device = world.submit("on the device", ask(100, seed=1))

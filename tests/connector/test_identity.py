@@ -7,11 +7,12 @@ import torch
 from safetensors.torch import save_file
 
 from vllm_kv_offload_plugin.config import Settings
-from vllm_kv_offload_plugin.connector import compat
-from vllm_kv_offload_plugin.connector.model import describe_model
-from vllm_kv_offload_plugin.connector.tensors import find_pages, stored_regions
-from vllm_kv_offload_plugin.connector.tiers import weights
-from vllm_kv_offload_plugin.connector.tiers.identity import Identity
+from vllm_kv_offload_plugin.connector.vllm import internals
+from vllm_kv_offload_plugin.connector.vllm.groups import describe_model
+from vllm_kv_offload_plugin.connector.vllm.identity import describe
+from vllm_kv_offload_plugin.connector.vllm.tensors import find_pages, stored_regions
+from vllm_kv_offload_plugin.connector.worker import weights
+from vllm_kv_offload_plugin.connector.worker.identity import Identity
 
 from ..simulation import vllm_setup
 from ..simulation.model import Device
@@ -43,7 +44,7 @@ class Runner:
         model = describe_model(config, kv_config, Settings(cpu_bytes_to_use=1))
         pages = find_pages(model, kv_config, Device(scenario, 0, 0).kv_caches)
         stored = stored_regions(config, model, kv_config, pages)
-        return Identity(config, kv_config, model, pages, stored, rank)
+        return Identity(describe(config, kv_config, model, pages, stored), rank)
 
 
 def set_backend(config, kv_config, runner):
@@ -101,7 +102,7 @@ def test_repacked_weights_are_known_by_their_checkpoint_until_a_reset(tmp_path, 
 
 
 def test_runner_that_cannot_be_found_rules_tiers_out(mocker):
-    mocker.patch.object(compat, "find_model_runner", return_value=None)
+    mocker.patch.object(internals, "find_model_runner", return_value=None)
     assert Runner().identity()() is None
 
 

@@ -57,9 +57,9 @@ def test_ram_alone_works(hits, logged, settings, tokens):
 def test_fs_tier_works_and_what_has_no_effect_is_logged(hits, logged, tmp_path):
     tier = {"type": "fs", "root_dir": str(tmp_path), "n_read_threads": 32, "n_write_threads": 16}
     tier |= {"enable_kv_events": True, "locality": "LOCAL", "backpressure": {"policy": "drop"}}
-    idle = {"canonical_layout": True, "sync_load_budget_bytes": 1 << 20}
-    idle |= {"tier_poll_interval_s": 0, "backpressure": {}}
+    idle = {"canonical_layout": True, "tier_poll_interval_s": 0, "backpressure": {}}
     working = {"block_size": 16, "eviction_policy": "lru", "secondary_tiers": [tier]}
+    working |= {"sync_load_budget_bytes": 1 << 20}
     assert hits(TIERING | idle | working) == 128
     in_tier = ["n_read_threads", "n_write_threads", "backpressure"]
     assert sorted(line.split()[0] for line in logged if "has no effect" in line) == sorted(

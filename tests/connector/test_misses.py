@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from vllm_kv_offload_plugin.connector.metrics import METRICS
-from vllm_kv_offload_plugin.connector.outcomes import Reason
+from vllm_kv_offload_plugin.observe.breakdown import Reason
+from vllm_kv_offload_plugin.observe.metrics import METRICS
 
 from ..simulation.model import Script
 from ..simulation.scenario import STEP_S
@@ -120,7 +120,7 @@ def test_too_slow_a_read(start):
 def test_too_slow_by_choice(start):
     world = start("full", tiers=[{}])
     world.serve(ask(50))
-    world.halves[0]._tiers.tiers[0].read_rate.add(1, 100 * STEP_S, world.timeline.now)
+    world.halves[0]._tiers._links[0].read_rate.add(1, 100 * STEP_S, world.timeline.now)
     assert misses(world, ask(50), empty_ram=True) == {"too_slow": 48} | LAST
 
 

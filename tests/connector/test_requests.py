@@ -24,7 +24,7 @@ def flood(world):
 
 @pytest.mark.parametrize(("tenant", "hit"), [("paying", 40), ("other", 0), (["junk"], 0)])
 def test_a_tenant_keeps_its_quota(start, tenant, hit):
-    size = start("full", host_tokens=240).halves[0].shared.settings.cpu_bytes_to_use
+    size = start("full", host_tokens=240).halves[0]._settings.cpu_bytes_to_use
     settings = LRU | {"tenant_quotas": {"paying": size // 4}}
     world = start("full", host_tokens=240, settings=settings)
     world.serve(ask(41), tenant=tenant)

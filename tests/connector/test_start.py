@@ -18,7 +18,8 @@ from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm_kv_offload_plugin import KVOffloadConnector
 from vllm_kv_offload_plugin.cache.groups import Kind, KVGroup, KVLayout
 from vllm_kv_offload_plugin.config import ConfigError
-from vllm_kv_offload_plugin.connector import budget, compat, model, register
+from vllm_kv_offload_plugin.connector import budget, register
+from vllm_kv_offload_plugin.connector.vllm import compat, groups
 from vllm_kv_offload_plugin.transfer import pool
 from vllm_kv_offload_plugin.transfer.pool import SharedFile
 
@@ -74,7 +75,7 @@ def test_bad_setting_stops_the_start(start, settings, message):
 
 
 def test_unknown_kind_of_group_is_refused_by_name(start, mocker):
-    mocker.patch.dict(model._KINDS).pop("SlidingWindowManager")
+    mocker.patch.dict(groups._KINDS).pop("SlidingWindowManager")
     with pytest.raises(ConfigError, match="KV group 1, whose kind is SlidingWindowManager"):
         start("full", "window")
 
@@ -148,7 +149,7 @@ def test_resident_memory_is_what_was_asked_for_and_shutdown_frees_it(start, mock
     assert [pool.size for pool in pools(world)] == [asked // 2] * 2
     assert asked <= psutil.Process().memory_info().rss - before + (1 << 20) < asked * 1.1
     parts = [
-        world.halves[0].shared.managers[0],
+        world.halves[0]._ram.managers[0],
         *(r.connector._worker._handler for r in world.ranks),
     ]
     shutdowns = [mocker.spy(part, "shutdown") for part in parts]
@@ -162,7 +163,7 @@ def test_ranks_with_equal_bytes_store_them_once(start, equal_ranks):
     world = start("mla", tp=4, equal_ranks=equal_ranks, settings={"cpu_bytes_to_use": "64KiB"})
     assert [world.serve(ask(50)) for _ in range(2)] == [0, 48]
     assert world.moved_blocks == {"store": 6 * 4 // equal_ranks, "load": 6 * 4}
-    assert world.halves[0].shared.cache.capacity_tokens == 2048 * equal_ranks
+    assert world.halves[0]._ram._cache.capacity_tokens == 2048 * equal_ranks
 
 
 def test_ranks_that_cannot_share_keep_a_copy_each(start, mocker, logged):

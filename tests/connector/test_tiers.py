@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from vllm_kv_offload_plugin.cache.costs import Rate, is_load_too_slow
 from vllm_kv_offload_plugin.config import Settings
-from vllm_kv_offload_plugin.connector.startup import usable_tiers
+from vllm_kv_offload_plugin.connector.vllm.setup import usable_tiers
 
 from ..simulation.copies import NEVER
 from ..simulation.model import Script

@@ -2,7 +2,7 @@
 
 import pytest
 
-from vllm_kv_offload_plugin.connector import requests
+from vllm_kv_offload_plugin.connector.scheduler.params import context_of
 from vllm_kv_offload_plugin.logs import ThrottledWarning
 
 from ..cache.invariants import stored_frames, unresumable_runs
@@ -19,7 +19,7 @@ def test_full_pool_of_unequal_pages_is_nearly_all_kv(start, widths):
     world = start(*groups, settings={"cpu_bytes_to_use": budget})
     for seed in range(100):
         world.serve(ask(9 + seed % 3 * 8, seed))
-    cache = world.halves[0].shared.cache
+    cache = world.halves[0]._ram._cache
     blocks = [stored_frames(cache, g) // cache.shapes[g].block_frames for g in range(2)]
     assert world.total("cpu_chunk_evictions/false") > 0
     assert blocks[0] * sizes[0] + blocks[1] * sizes[1] >= 0.95 * budget
@@ -40,7 +40,7 @@ def test_many_short_and_few_long_chats_leave_nothing_unresumable(start, kind, po
         first = ask(110 if seed % 10 == 0 else 12, seed, output_tokens=10)
         world.serve(first)
         assert world.serve(next_turn(first)) == (first.prompt_length + 9) // 8 * 8
-        assert not unresumable_runs(world.halves[0].shared.cache)
+        assert not unresumable_runs(world.halves[0]._ram._cache)
     assert world.total("cpu_chunk_evictions/false") > 0
 
 
@@ -86,7 +86,7 @@ def test_limits_of_one_request(start):
 
 
 def test_nonsense_limits_are_ignored_and_logged_at_a_bounded_rate(start, logged, mocker):
-    mocker.patch.object(requests, "_warn", ThrottledWarning())
+    mocker.patch.object(request_params, "_warn", ThrottledWarning())
     world = start("full")
     world.serve(ask(50))
     for value in ("x" * 10_000, -1, 1.5, True, [], {}, float("nan")):
@@ -97,9 +97,8 @@ def test_nonsense_limits_are_ignored_and_logged_at_a_bounded_rate(start, logged,
 
 @pytest.mark.parametrize("params", ["text", 5, ["max_load_tokens"]])
 def test_params_that_are_no_object_are_ignored(mocker, params):
-    tracked = requests.Tracked.of(mocker.Mock(kv_transfer_params=params), (0, 0))
-    assert tracked.context.kv_transfer_params == {}
-    assert tracked.max_load_tokens == requests.UNLIMITED
+    context = context_of(mocker.Mock(kv_transfer_params=params), (0, 0))
+    assert context.kv_transfer_params == {}
 
 
 def test_request_that_may_not_read_external_kv_gets_none(start):
@@ -115,7 +114,7 @@ def test_request_that_may_not_read_external_kv_gets_none(start):
 def test_answer_is_stored_in_one_batch_unless_preemption_is_near(
     start, mocker, tight_share, stores
 ):
-    mocker.patch("vllm_kv_offload_plugin.connector.stores._TIGHT_SHARE", tight_share)
+    mocker.patch("vllm_kv_offload_plugin.connector.scheduler.stores._TIGHT_SHARE", tight_share)
     world = start("full")
     first = ask(9, output_tokens=140)
     world.submit("first", first)

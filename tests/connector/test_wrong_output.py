@@ -4,7 +4,7 @@ import pytest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
 
-from vllm_kv_offload_plugin.connector import compat
+from vllm_kv_offload_plugin.connector.vllm import compat
 
 from ..simulation.model import Script
 from ..simulation.scenario import Group

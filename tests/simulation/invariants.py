@@ -3,9 +3,12 @@
 from vllm.v1.core.kv_cache_utils import maybe_convert_block_hash
 
 from vllm_kv_offload_plugin.cache.tree import HIT, LOOSE
-from vllm_kv_offload_plugin.connector.tiers.prefetch import _ReadJob
+from vllm_kv_offload_plugin.tiering.reads import _ReadJob
 
 from ..cache.invariants import check_cache, check_idle_cache, runs_of
+
+# Those of the scheduler half that are not by request. Stuck jobs stay in `_entries`.
+_LASTING_TABLES = {"_entries", "_data", "_gauges", "_hit_series", "_miss_series", "_misses"}
 
 
 def _workers(world):
@@ -17,34 +20,34 @@ def _workers(world):
 
 def check_step(world):
     for half in world.halves:
-        shared = half.shared
-        pool = shared.cache.pool
-        if pool.total < 2000 or world.rng.random() < 0.1:
-            check_cache(shared.cache)
-        assert pool.total * shared.frame_bytes <= shared.settings.cpu_bytes_to_use
-        in_jobs = {store.slots for store in half._stores._planned}
-        for entry in shared.ledger._entries.values():
+        cache, settings = half._ram._cache, half._settings
+        if cache.pool.total < 2000 or world.rng.random() < 0.1:
+            check_cache(cache)
+        assert cache.pool.total * half._gauges._frame_bytes <= settings.cpu_bytes_to_use
+        in_jobs = {store.slots for store in half._store_jobs._planned}
+        for entry in half._jobs._entries.values():
             if entry.unreported:
                 in_jobs.update(store.slots for store in getattr(entry.job, "_stores", ()))
                 if isinstance(entry.job, _ReadJob):
-                    in_jobs.update(entry.job.slots)
-        assert in_jobs == shared.cache.filling, "a slot is being filled by no job"
+                    in_jobs.add(entry.job._slots)
+        assert in_jobs == cache.filling, "a slot is being filled by no job"
         live = {i for i, r in world.scheduler.requests.items() if not r.is_finished()}
         assert half._requests.keys() == live
-        assert {source.owner.req_id for source in shared.pins._pinned} <= live
+        pinners = {source.owner.req_id for source in half._blocks._pinned}
+        assert pinners <= live, "a finished request has left a pin"
         for tracked in half._requests.values():
-            if tracked.is_counted:
-                outcome = tracked.outcome
-                counts = [*outcome.hits.values(), *outcome.misses.values()]
+            breakdown = half._accounting._breakdowns[tracked.context]
+            if breakdown.is_final:
+                counts = [*breakdown.hits.values(), *breakdown.misses.values()]
                 assert min(counts) > 0
-                assert outcome.device + sum(counts) == tracked.request.num_prompt_tokens
+                assert breakdown.device + sum(counts) == tracked.context.prompt_tokens
 
 
 def _announced_by(half):
     """The chunks in RAM whose last block can be loaded, as (group, hash)."""
     return {
-        (half.shared.model.vllm_group_ids[group], maybe_convert_block_hash(key))
-        for run in runs_of(half.shared.cache)
+        (half._model.vllm_group_ids[group], maybe_convert_block_hash(key))
+        for run in runs_of(half._ram._cache)
         for group, shelf in enumerate(run.shelves)
         for chunk, key in enumerate(run.keys_between(run.start, run.start + run.resident))
         if shelf.states[(chunk + 1) * shelf.shape.chunk_blocks - 1] in (HIT, LOOSE)
@@ -57,17 +60,20 @@ def check_drained(world):
     assert not world.scheduler.requests
     assert pool.num_gpu_blocks - 1 - pool.get_num_free_blocks() == world.quarantined_blocks
     for half in world.halves:
-        shared = half.shared
-        assert shared.cache.pool._holds.sum() == shared.quarantined_frames
-        assert not (
-            half._requests or half._stores.due._entries or half._loads._loaders or half.is_busy
-        )
-        assert not (shared.pins._pinned or shared.pins._pinned_blocks or shared.pins._unmoved)
-        assert not (shared.cache.leases or shared.cache.filling)
-        prefetches, backups = half._tiers._prefetches, half._tiers._backups
-        assert not (prefetches._all or prefetches._new or prefetches._awaiting_room)
-        assert not (prefetches._held_frames or backups._prefilling)
-        assert not any(queue.jobs or queue.held_frames for queue in backups._queues)
+        cache, tiers = half._ram._cache, half._tiers
+        assert cache.pool._holds.sum() == half._ram.usage().quarantined_frames
+        assert not (half.is_busy or half._blocks._pinned_blocks or tiers.prefetches._held_frames)
+        assert not (cache.leases or cache.filling)
+        assert not any(queue.jobs or queue.held_frames for queue in tiers._backups._queues)
+        parts = [part for part in vars(half).values() if part is not half._settings]
+        parts += [half, tiers.prefetches, tiers._backups, half._stores._due]
+        left = [
+            f"{type(part).__name__}.{name}"
+            for part in parts
+            for name, table in getattr(part, "__dict__", {}).items()
+            if isinstance(table, dict | set) and table and name not in _LASTING_TABLES
+        ]
+        assert not left, f"something of a finished request is left in {left}"
 
 
 def check_empty(world):
@@ -75,10 +81,10 @@ def check_empty(world):
     check_drained(world)
     assert not world.quarantined_blocks
     for half in world.halves:
-        check_idle_cache(half.shared.cache)
-        assert not (half.shared.ledger._entries or half.shared.quarantined_frames)
+        check_idle_cache(half._ram._cache)
+        assert not (half._jobs._entries or half._ram.usage().quarantined_frames)
     for worker in _workers(world):
-        assert not (worker._running or worker._stalled or worker._reports)
+        assert not (worker._running or worker._stalled or worker._in_step or worker._reports)
         assert not worker._tiers or all(runner.is_idle for runner in worker._tiers._runners)
     if world.s.events and len(world.halves) == 1:
         assert world.subscriber.chunks("CPU") == _announced_by(*world.halves)

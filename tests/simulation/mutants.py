@@ -1,6 +1,7 @@
-"""Takes each protection out in turn. The simulator must notice, or it proves nothing about it."""
+"""Takes each protection out in turn. The invariant that it upholds must be what notices."""
 
 import inspect
+import re
 import textwrap
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -9,68 +10,86 @@ from vllm_kv_offload_plugin import KVOffloadConnector
 from vllm_kv_offload_plugin.cache import index, lookup
 from vllm_kv_offload_plugin.cache.frames import FramePool
 from vllm_kv_offload_plugin.cache.host_cache import HostCache
-from vllm_kv_offload_plugin.connector.jobs import Ledger
-from vllm_kv_offload_plugin.connector.loads import Loads, _LoadJob
-from vllm_kv_offload_plugin.connector.pins import Pins
-from vllm_kv_offload_plugin.connector.scheduler import SchedulerHalf
-from vllm_kv_offload_plugin.connector.stores import Stores, _StoreJob
-from vllm_kv_offload_plugin.connector.tiers.prefetch import _ReadJob
-from vllm_kv_offload_plugin.connector.tiers.worker import TierWorker
-from vllm_kv_offload_plugin.connector.worker import WorkerHalf
-from vllm_kv_offload_plugin.storage import record
+from vllm_kv_offload_plugin.cache.ram import Ram
+from vllm_kv_offload_plugin.connector.scheduler.device_blocks import DeviceBlocks
+from vllm_kv_offload_plugin.connector.scheduler.loads import _LoadJob
+from vllm_kv_offload_plugin.connector.scheduler.lookups import Lookups
+from vllm_kv_offload_plugin.connector.scheduler.requests import Tracked
+from vllm_kv_offload_plugin.connector.scheduler.store_jobs import _StoreJob
+from vllm_kv_offload_plugin.connector.scheduler.stores import Stores
+from vllm_kv_offload_plugin.connector.worker.half import WorkerHalf
+from vllm_kv_offload_plugin.connector.worker.tiers import TierWorker
+from vllm_kv_offload_plugin.jobs import JobTable
+from vllm_kv_offload_plugin.storage.format import record
+from vllm_kv_offload_plugin.tiering.reads import _ReadJob
 
 from .run import run_seed
 
 _SEEDS_TRIED = 1500
+WRONG_KV = "read wrong bytes"
 
 
 class Mutant(NamedTuple):
     function: object
     old: str
     new: str
+    invariant: str = WRONG_KV
+    """A pattern for the message of the assertion that must fail."""
     first_seed: int = 0
     """Where to start looking, if few seeds notice."""
 
 
 MUTANTS = {
     "pinning": Mutant(
-        Pins.pin, "self._pool.touch(blocks)", "return Source(owner, blocks, self._log.now)"
+        DeviceBlocks.pin, "self._pool.touch(blocks)", "return Source(owner, blocks, self._log.now)"
     ),
-    "voiding on reuse": Mutant(Pins.release, "return intact", "pass"),
-    "trading pins for watches": Mutant(Pins.watch_owned, "self._watch(source)", "pass"),
+    "voiding on reuse": Mutant(DeviceBlocks.release, "return intact", "pass"),
+    "trading pins for watches": Mutant(
+        DeviceBlocks.watch_owned, "self._watch(source)", "pass", "has left a pin"
+    ),
     "waiting for all ranks": Mutant(
-        Ledger._count,
-        "entry.unreported -= 1\n    if not entry.unreported:",
-        "entry.unreported -= 1\n    if entry.unreported == self._worker_count - 1:",
+        JobTable._count,
+        "if not entry.unreported:",
+        "if entry.unreported == self._worker_count - 1:",
     ),
-    "never loading the last token": Mutant(Loads._hits, "num_tokens - 1", "num_tokens"),
+    "never loading the last token": Mutant(
+        Tracked.loadable_tokens, "num_tokens - 1", "num_tokens", "the last token was promised"
+    ),
     "never storing the last token": Mutant(
-        Stores.advance, "final = processed\n", "final = request.num_tokens\n"
+        Stores._advance, "final = processed\n", "final = request.num_tokens\n"
     ),
     "storing only after the forward pass": Mutant(
         WorkerHalf.start_loads,
         "for job_id,",
         "WorkerHalf.start_stores(self, orders); self.start_stores = id\n    for job_id,",
     ),
-    "the copy deadline": Mutant(WorkerHalf._start, "self._timeout_s", "float('inf')"),
-    "the lookup deadline": Mutant(Loads._may_wait, "return now", "return True or now"),
+    "the copy deadline": Mutant(WorkerHalf._start, "self._timeout_s", "float('inf')", "hung"),
+    "the lookup deadline": Mutant(
+        Lookups._may_wait, "return self", "return True or self", "deferred past the deadline"
+    ),
     "quarantine of device blocks": Mutant(
-        _LoadJob.quarantine,
-        "self._shared.pins.quarantine(self.targets)",
-        "self.targets = []",
-        first_seed=116,
+        _LoadJob.quarantine, "self._blocks.quarantine(self.targets)", "self.targets = []"
     ),
     "quarantine of RAM": Mutant(
         _StoreJob.quarantine,
-        "self._shared.quarantine(store.slots for store in self._stores)",
+        "self._ram.quarantine(store.slots for store in self._stores)",
         "self.end_quarantine = lambda: None",
     ),
     "discarding a failed store": Mutant(_StoreJob.finish, "intact if success else 0", "intact"),
-    "reporting a failed load": Mutant(WorkerHalf._report, "is not Outcome.DONE", "is None"),
-    "holding frames that are being read": Mutant(FramePool.free, "if not self._holders", "if True"),
-    "sparing busy frames in a reset": Mutant(HostCache.reset, "in self.filling", "in ()"),
-    "emptying RAM in a reset": Mutant(SchedulerHalf.reset, "self.shared.cache.reset()", "pass"),
-    "never evicting what is in use": Mutant(index._is_candidate, " and not run.users", ""),
+    "reporting a failed load": Mutant(WorkerHalf._report, "report.end is JobEnd.DONE", "True"),
+    "repeating a load that failed within its step": Mutant(
+        WorkerHalf._load_in_step, "TransferHandler.load_in_step(self._handler, copies)", "float"
+    ),
+    "holding frames that are being read": Mutant(
+        FramePool.free, "if not self._holders", "if True", "a held frame is free"
+    ),
+    "sparing busy frames in a reset": Mutant(
+        HostCache.reset, "in self.filling", "in ()", "has two owners"
+    ),
+    "emptying RAM in a reset": Mutant(Ram.reset, "self._cache.reset()", "pass"),
+    "never evicting what is in use": Mutant(
+        index._is_candidate, " and not run.users", "", "a frame is lost|a run in use was evicted"
+    ),
     "verifying records": Mutant(
         record.is_intact, "return stored_size", "return True or stored_size"
     ),
@@ -79,17 +98,21 @@ MUTANTS = {
         TierWorker.start, "orders.weights_may_differ", "False"
     ),
     "agreement of all groups": Mutant(
-        lookup.longest_expected, "end == proposed", "True", first_seed=150
+        lookup.longest_expected, "end == proposed", "True", "a promised hit could not be loaded"
     ),
     "draining before sleep": Mutant(
-        KVOffloadConnector.unregister_kv_caches, "self._worker.drain()", "pass", first_seed=1027
+        KVOffloadConnector.unregister_kv_caches,
+        "self._worker.drain()",
+        "pass",
+        "read a sleeping cache",
+        first_seed=1027,
     ),
 }
 
 
 @contextmanager
 def without(name):
-    function, old, new, _ = MUTANTS[name]
+    function, old, new, *_ = MUTANTS[name]
     source = textwrap.dedent(inspect.getsource(function))
     assert source.count(old) == 1, f"the mutant {name!r} no longer matches the code"
     scope = dict(function.__globals__)
@@ -102,23 +125,27 @@ def without(name):
         function.__code__ = original
 
 
-def first_failure(name):
-    """(seed, error), or None if the simulator does not notice."""
-    first = MUTANTS[name].first_seed
+def catching_seed(name):
+    """The first seed in which the mutant breaks its own invariant, or None.
+
+    Any other failure may be a side effect, or a typo in the mutant, and so does not count.
+    """
+    mutant = MUTANTS[name]
     with without(name):
-        for seed in range(first, first + _SEEDS_TRIED):
+        for seed in range(mutant.first_seed, mutant.first_seed + _SEEDS_TRIED):
             try:
                 run_seed(seed)
             except Exception as error:
-                return seed, error
+                if isinstance(error, AssertionError) and re.search(mutant.invariant, str(error)):
+                    return seed
     return None
 
 
 def report():
     survivors = 0
-    for name in MUTANTS:
-        failure = first_failure(name)
-        survivors += failure is None
-        verdict = f"seed {failure[0]} fails: {failure[1]!r}" if failure else "NOT NOTICED"
-        print(f"without {name}: {verdict}"[:160], flush=True)
+    for name, mutant in MUTANTS.items():
+        seed = catching_seed(name)
+        survivors += seed is None
+        verdict = "NOT NOTICED" if seed is None else f"seed {seed} fails with {mutant.invariant!r}"
+        print(f"without {name}: {verdict}", flush=True)
     return not survivors

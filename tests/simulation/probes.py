@@ -7,40 +7,47 @@ from unittest.mock import patch
 from vllm_kv_offload_plugin.cache.frames import FramePool
 from vllm_kv_offload_plugin.cache.index import Index
 from vllm_kv_offload_plugin.cache.manager import OffloadingManager
-from vllm_kv_offload_plugin.connector import compat
-from vllm_kv_offload_plugin.connector.loads import Loads, _LoadJob
-from vllm_kv_offload_plugin.connector.pins import Pins
-from vllm_kv_offload_plugin.connector.stores import Stores, _StoreJob
-from vllm_kv_offload_plugin.connector.tiers.backup import Backups
-from vllm_kv_offload_plugin.connector.tiers.prefetch import Prefetches, _ReadJob
-from vllm_kv_offload_plugin.connector.tiers.state import TierJob
-from vllm_kv_offload_plugin.storage import record
+from vllm_kv_offload_plugin.connector.scheduler.device_blocks import DeviceBlocks
+from vllm_kv_offload_plugin.connector.scheduler.loads import _LoadJob
+from vllm_kv_offload_plugin.connector.scheduler.lookups import Lookups
+from vllm_kv_offload_plugin.connector.scheduler.resume_points import ResumePoints
+from vllm_kv_offload_plugin.connector.scheduler.store_jobs import _StoreJob
+from vllm_kv_offload_plugin.connector.vllm import compat
+from vllm_kv_offload_plugin.storage.format import record
 from vllm_kv_offload_plugin.storage.health import Health
+from vllm_kv_offload_plugin.tiering.backup import _Queue, _WriteJob
+from vllm_kv_offload_plugin.tiering.prefetch import Prefetches
+from vllm_kv_offload_plugin.tiering.reads import _ReadJob
 
 # Name: (class, method, whether a call with this result and these arguments counts).
 _PROBES = {
-    "lookup deferred": (Loads, "lookup", lambda result, *_: result is None),
-    "waited for another load": (Loads, "_follows_load", lambda result, *_: result),
-    "lookup timed out": (Loads, "_may_wait", lambda result, *_: not result),
+    "lookup deferred": (Lookups, "answer", lambda result, *_: result is None),
+    "waited for another load": (Lookups, "_follows_load", lambda result, *_: result),
+    "lookup timed out": (Lookups, "_may_wait", lambda result, *_: not result),
     "load quarantined": (_LoadJob, "quarantine", lambda *_: True),
     "load left quarantine": (_LoadJob, "end_quarantine", lambda *_: True),
     "store quarantined": (_StoreJob, "quarantine", lambda *_: True),
     "store left quarantine": (_StoreJob, "end_quarantine", lambda *_: True),
-    "store voided": (Pins, "release", lambda intact, _, source: not intact),
-    "store voided in part": (Pins, "release", lambda intact, _, s: 0 < intact < len(s.blocks)),
-    "watched block moved back": (Pins, "_free_and_intact", lambda result, *_: result),
-    "pins gave way": (Pins, "watch_all", lambda result, *_: result),
-    "Mamba state stored": (Stores, "_state", lambda result, *_: result),
-    "Mamba state gone": (Stores, "_state", lambda result, *_: not result),
+    "store voided": (DeviceBlocks, "release", lambda intact, _, source: not intact),
+    "store voided in part": (
+        DeviceBlocks,
+        "release",
+        lambda intact, _, s: 0 < intact < len(s.blocks),
+    ),
+    "watched block moved back": (DeviceBlocks, "_free_and_intact", lambda result, *_: result),
+    "pins gave way": (DeviceBlocks, "watch_all", lambda result, *_: result),
+    "Mamba state stored": (ResumePoints, "_state", lambda result, *_: result),
+    "Mamba state gone": (ResumePoints, "_state", lambda result, *_: not result),
     "eviction": (Index, "make_room", lambda _, index, *args: any(index.evicted_chunks)),
     "no room for a store": (OffloadingManager, "_reserve", lambda result, *_: result is None),
     "tier read verified": (_ReadJob, "finish", lambda _, job, ok: ok and job.size),
     "bad record": (record, "is_intact", lambda intact, *_: not intact),
-    "tier job quarantined": (TierJob, "quarantine", lambda *_: True),
+    "tier read quarantined": (_ReadJob, "quarantine", lambda *_: True),
+    "tier write quarantined": (_WriteJob, "quarantine", lambda *_: True),
     "tier paused": (Health, "allows", lambda allowed, *_: not allowed),
     "tier tried again": (Health, "allows", lambda allowed, health, _: allowed and not health.is_up),
     "prefetch waited for room": (Prefetches, "_read", lambda sent, *_: not sent),
-    "backup waited for its stores": (Backups, "_send", lambda sent, *_: not sent),
+    "backup waited for its stores": (_Queue, "_send", lambda sent, *_: not sent),
     "superseded point dropped": (Index, "_drop_superseded", lambda dropped, *_: dropped),
     "held frame freed": (FramePool, "free", lambda _, pool, frames: pool._orphaned.any()),
 }

@@ -4,7 +4,8 @@ import random
 
 from vllm.v1.request import RequestStatus
 
-from vllm_kv_offload_plugin.connector import compat
+from vllm_kv_offload_plugin.connector.scheduler.phases import Phase
+from vllm_kv_offload_plugin.connector.vllm import compat
 
 from ..cache.invariants import unresumable_runs
 from . import invariants, probes
@@ -49,8 +50,8 @@ def run_seed(seed):
 def finish(world):
     world.drain()
     for half in world.halves:
-        world.reached["prefix retained"] += half._retentions.frames
-        half._retentions.clear()
+        world.reached["prefix retained"] += half._ram._retentions.frames
+        half._ram._retentions.clear()
     invariants.check_drained(world)
     stuck = world.reached["load never"] + world.reached["load late"]
     assert stuck or not world.errors, "a cache fault failed a request"
@@ -116,7 +117,7 @@ def _run_calm(world, rng):
         reference.record(script)
         lucky.record(script)
         world.reached["hit equal to the reference's"] += hit == expected > 0
-    assert not unresumable_runs(world.halves[0].shared.cache)
+    assert not unresumable_runs(world.halves[0]._ram._cache)
 
 
 def _run_troubled(world, rng):
@@ -176,10 +177,10 @@ def state_of(world, request):
     half = world.halves[0]
     tracked = half._requests[request.request_id]
     if request.status == RequestStatus.RUNNING:
-        storing = any(source.owner is tracked.context for source in half.shared.pins._pinned)
+        storing = any(source.owner is tracked.context for source in half._blocks._pinned)
         return "storing" if storing else "running"
     if request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
         return "loading"
-    if tracked.deferred_since is not None:
+    if tracked.phase in (Phase.PROBING, Phase.READING):
         return "deferred"
     return "preempted" if request.status == RequestStatus.PREEMPTED else "queued"

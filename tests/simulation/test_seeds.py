@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from .mutants import MUTANTS, first_failure
+from .mutants import MUTANTS, catching_seed
 from .probes import RARE_PATHS
 from .run import run_seed
 
@@ -39,4 +39,4 @@ def test_fixed_share_of_seeds_passes_and_reaches_every_rare_path():
 @pytest.mark.slow
 @pytest.mark.parametrize("protection", MUTANTS)
 def test_simulator_fails_without(protection):
-    assert first_failure(protection) is not None
+    assert catching_seed(protection) is not None

@@ -26,11 +26,13 @@ from vllm.v1.request import Request, RequestStatus
 from vllm.v1.worker.gpu import kv_connector as runner_hooks
 
 from vllm_kv_offload_plugin import KVOffloadConnector
-from vllm_kv_offload_plugin.connector import compat, ranks, startup, worker
-from vllm_kv_offload_plugin.connector.metrics import Stats
+from vllm_kv_offload_plugin.connector.scheduler import requests
+from vllm_kv_offload_plugin.connector.vllm import compat, peers, setup
+from vllm_kv_offload_plugin.connector.vllm.stats import Stats
+from vllm_kv_offload_plugin.connector.worker import half as worker
 from vllm_kv_offload_plugin.storage import runner
 from vllm_kv_offload_plugin.storage.adapters import AdapterFingerprints
-from vllm_kv_offload_plugin.storage.catalog import Namespace
+from vllm_kv_offload_plugin.storage.format.catalog import Namespace
 
 from ..subscriber import Subscriber
 from . import invariants, vllm_setup
@@ -44,6 +46,10 @@ _NO_GRAMMARS = SimpleNamespace(
     should_advance=lambda *args, **kwargs: False,
     trim_spec_tokens=lambda request, tokens: tokens,
 )
+
+
+def _fail(message, *args):
+    raise AssertionError(message % args)
 
 
 class Rank:
@@ -129,12 +135,13 @@ class World:
                 (KVOffloadConnector, "_clock", staticmethod(clock.monotonic)),
                 (KVOffloadConnector, "supports_transfer_polling", self.s.polling),
                 (worker, "time", clock),
+                (requests, "_warn", _fail),
                 (runner, "time", clock),
                 (runner, "Threads", lambda name, count: SimulatedThreads(self, name)),
                 (runner.TierRunner, "_yield_to_reads", lambda runner: None),
                 (AdapterFingerprints, "of", lambda _, lora: self.lora_content if lora else b""),
-                (startup, "Identity", lambda *args: partial(self._namespace, args[-1])),
-                (ranks, "find_peers", lambda: self.starting.peers),
+                (setup, "Identity", lambda *args: partial(self._namespace, args[-1])),
+                (peers, "_rank_and_gather", lambda: self.starting.peers),
                 (runner_hooks, "time", clock),
                 (runner_hooks, "get_kv_transfer_group", lambda: self.starting.connector),
                 (runner_hooks, "is_forward_context_available", lambda: True),
@@ -204,7 +211,7 @@ class World:
 
             rank = self.ranks[index]
             self.starting.rank, self.starting.connector = index, rank.connector
-            self.starting.peers = ranks.Peers(index, gather)
+            self.starting.peers = index, gather
             rank.hooks = runner_hooks.ActiveKVConnector(self.config, rank.device.kv_caches)
 
         with ThreadPoolExecutor(len(self.ranks)) as threads:
@@ -406,7 +413,7 @@ class World:
 
     @property
     def quarantined_blocks(self):
-        return self.halves[0].shared.pins.quarantined_blocks if self.halves else 0
+        return self.halves[0]._blocks.quarantined_blocks if self.halves else 0
 
     def sleep_and_wake(self, mode="abort", reset_connector=True):
         if mode == "abort":

@@ -9,7 +9,8 @@ import time
 import numpy as np
 
 from vllm_kv_offload_plugin import Record
-from vllm_kv_offload_plugin.storage import create_tiers, record
+from vllm_kv_offload_plugin.storage import create_tiers
+from vllm_kv_offload_plugin.storage.format import record
 
 
 def content(number, size):

@@ -9,10 +9,11 @@ from hypothesis import strategies as st
 from vllm_kv_offload_plugin import Record
 from vllm_kv_offload_plugin.cache.groups import Kind, KVGroup, KVLayout
 from vllm_kv_offload_plugin.cache.keys import Keys
-from vllm_kv_offload_plugin.storage import record
-from vllm_kv_offload_plugin.storage.catalog import Catalog, Namespace
+from vllm_kv_offload_plugin.storage.format import record
+from vllm_kv_offload_plugin.storage.format.catalog import Catalog, Namespace
 from vllm_kv_offload_plugin.storage.fs import ledger
-from vllm_kv_offload_plugin.storage.mover import Mover, Part, Progress
+from vllm_kv_offload_plugin.storage.mover import Mover
+from vllm_kv_offload_plugin.storage.work import Part, Progress
 from vllm_kv_offload_plugin.testing.tiers import open_tier
 
 KEY, PAYLOAD = bytes(range(32)), bytes(range(200))

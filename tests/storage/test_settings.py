@@ -6,7 +6,8 @@ import pytest
 
 from vllm_kv_offload_plugin.config import ConfigError
 from vllm_kv_offload_plugin.storage import _TIERS, create_tiers, tier
-from vllm_kv_offload_plugin.storage.adapters import Adapter, AdapterFingerprints
+from vllm_kv_offload_plugin.storage.adapters import AdapterFingerprints
+from vllm_kv_offload_plugin.storage.work import Adapter
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import Any
+
+
+class Purpose(Enum):
+    """Which traffic a call to a manager is about."""
+
+    DEVICE = "between the device and RAM"
+    TIER_READ = "from a storage tier into RAM, while the request waits to run"
+    TIER_WRITE = "from RAM to a storage tier, maybe after the request has finished"
 
 
 @dataclass(frozen=True, eq=False, slots=True)

@@ -21,23 +21,29 @@ class KVGroup:
     block_tokens: int
     span_tokens: int = 0
     """How far a sliding window reaches back, or the size of a local attention chunk."""
+    is_drafter: bool = False
+    """Whether it is a draft model's window, which is read only at the end of a prompt."""
 
     @property
     def is_sparse(self) -> bool:
         """Whether it is kept only at resume points."""
         return self.kind is not Kind.FULL
 
-    def needed_blocks(self, end_tokens: int) -> range:
-        """The blocks that a request needs to go on from `end_tokens`, a block boundary."""
+    def needed_blocks(self, end_tokens: int, request_tokens: int = 0) -> range:
+        """The blocks that a request needs to go on from `end_tokens`, a block boundary.
+
+        The longer the request, the fewer of a drafter's it needs. The others don't depend on it.
+        """
         if self.kind is Kind.FULL:
             first_token = 0
         elif self.kind is Kind.SLIDING_WINDOW:
-            first_token = end_tokens - self.span_tokens
+            first_token = max(end_tokens, request_tokens * self.is_drafter) - self.span_tokens
         elif self.kind is Kind.CHUNKED_LOCAL:
             first_token = end_tokens - end_tokens % self.span_tokens
         else:
             first_token = end_tokens - 1
-        return range(max(first_token, 0) // self.block_tokens, end_tokens // self.block_tokens)
+        stop = end_tokens // self.block_tokens
+        return range(min(max(first_token, 0) // self.block_tokens, stop), stop)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,11 +1,11 @@
 """The RAM cache that all groups' managers share, and each request's lease on it."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from .accounts import Account, Accounts
-from .context import ReqContext
+from .context import Purpose, ReqContext
 from .frames import FramePool, Frames
 from .groups import Kind, KVLayout
 from .index import Index, OnRemoval
@@ -62,7 +62,7 @@ class Slots:
     group: int
     blocks: range
     frames: Frames
-    lease: Lease
+    _lease: Lease
 
 
 class HostCache:
@@ -94,12 +94,12 @@ class HostCache:
         self.may_decline = True
         """Whether the policy may refuse a store. Not while tiers are ready to take it."""
         self._quotas = quotas or {}
-        self.leases: dict[ReqContext, Lease] = {}
+        self.leases: dict[Hashable, Lease] = {}
         self.filling: set[Slots] = set()
         """Frames being written belong to their copy, and reach the index only when it ends."""
         self._sighted: set[ReqContext] = set()
         self._create_policy = create_policy
-        self._store_threshold = store_threshold
+        self.store_threshold = store_threshold
         self._history_chunks = history_chunks
         self._on_removal = on_removal
         self.index = self._new_index()
@@ -147,12 +147,15 @@ class HostCache:
     def is_current(self, lease: Lease) -> bool:
         return lease.index is self.index
 
-    def lease(self, keys: Keys, stop: int, context: ReqContext) -> Lease:
-        """The request's lease, made or extended to cover its first `stop` chunks."""
-        lease = self.leases.get(context)
+    def lease(
+        self, keys: Keys, stop: int, context: ReqContext, purpose: Purpose = Purpose.DEVICE
+    ) -> Lease:
+        """The request's lease for `purpose`, made or extended to cover its first `stop` chunks."""
+        holder = _holder(context, purpose)
+        lease = self.leases.get(holder)
         if lease is None:
             account = self.index.accounts.of(context.tenant)
-            lease = self.leases[context] = Lease(self.index, self.index.root, account)
+            lease = self.leases[holder] = Lease(self.index, self.index.root, account)
         tip = lease.tip
         if tip.end >= stop or not self.is_current(lease):
             return lease
@@ -166,11 +169,6 @@ class HostCache:
             self.index.policy.extended(lease.tip)
         return lease
 
-    def lease_for_filling(self, keys: Keys, stop: int, context: ReqContext) -> None:
-        """A lease that may store up to `stop`, past the reuse filter, and counts as no request."""
-        lease = self.lease(keys, stop, context)
-        lease.sighting, lease.declinable = Sighting(fork=0, admitted=stop), False
-
     def frames_to_lease(self, keys: Keys, stop: int) -> int:
         """How many more frames a lease of the first `stop` chunks would keep from eviction."""
         tip, known = self.index.root.follow(keys, stop)
@@ -181,7 +179,11 @@ class HostCache:
         return frames_to_resume(self.layout, [shape.block_frames for shape in self.shapes], chunks)
 
     def appraise(self, run: Run) -> Run:
-        """Give a run that is yet to be stored the `worth` that it will have as a tail."""
+        """Set the `worth` of a run that is yet to be stored, so that a policy can weigh it.
+
+        On a hybrid a short branch is worth less for its size than a long one, since both need
+        one window or state at their end.
+        """
         if self._dense_frames != self._chunk_frames:
             branch = run
             while (parent := branch.parent) and parent.parent and len(parent.children) == 1:
@@ -194,31 +196,37 @@ class HostCache:
         """An estimate, which leaves out the windows and states of other leases."""
         return self.index.used_chunks * self._dense_frames + frames <= self.pool.total
 
-    def preview(self, keys: Keys, context: ReqContext) -> Sighting:
-        """What `sight` would return now. Changes nothing."""
+    def seen_by(self, requests: int, keys: Keys, context: ReqContext) -> int:
         tip, known = self.index.root.follow(keys, len(keys))
-        seen = [run for run in tip.path() if run.sightings]
-        is_new = context not in self._sighted
-        fork = 0
-        if is_new and seen:
-            last = seen[-1]
-            known = min(known, last.end)
-            if known < last.end or any(child.sightings for child in last.children.values()):
-                fork = known
-        admitted = self.capacity_chunks
-        if (threshold := self._store_threshold) > 1:
-            reused = [run.end for run in seen if run.sightings + is_new >= threshold]
-            admitted = min(admitted, known, max(reused, default=0))
-        return Sighting(fork, admitted)
+        earlier = requests - (context not in self._sighted)
+        if earlier <= 0:
+            return len(keys)
+        return min(known, max((r.end for r in tip.path() if r.sightings >= earlier), default=0))
 
-    def sight(self, keys: Keys, context: ReqContext) -> Sighting:
-        """Lease all of `keys`, and count the request once, however often it is resumed."""
+    def fork(self, keys: Keys, context: ReqContext) -> int:
+        """Where a new request parts from earlier ones, or 0."""
+        if context in self._sighted:
+            return 0
+        last, known = self.index.root.follow(keys, len(keys))
+        while last.parent is not None and not last.sightings:
+            last = last.parent
+        known = min(known, last.end)
+        parts = known < last.end or (known and any(c.sightings for c in last.children.values()))
+        return known if parts else 0
+
+    def sight(self, keys: Keys, context: ReqContext, admitted: int) -> Sighting:
+        """Lease all of `keys`, and count the request once, however often it is resumed.
+
+        Each group's manager calls this. The one that admits least has its way.
+        """
         lease = self.leases.get(context)
         if lease and not self.is_current(lease):
             return Sighting(fork=0, admitted=0)
         if lease and lease.sighting:
+            if admitted < lease.sighting.admitted:
+                lease.sighting = lease.sighting._replace(admitted=admitted)
             return lease.sighting
-        sighting = self.preview(keys, context)
+        sighting = Sighting(self.fork(keys, context), min(admitted, self.capacity_chunks))
         lease = self.lease(keys, len(keys), context)
         lease.sighting = sighting
         if context not in self._sighted:
@@ -230,9 +238,9 @@ class HostCache:
                 run.priority = context.priority
         return sighting
 
-    def pause(self, context: ReqContext) -> None:
+    def pause(self, context: ReqContext, purpose: Purpose = Purpose.DEVICE) -> None:
         """End a request's own hold on its lease."""
-        if lease := self.leases.pop(context, None):
+        if lease := self.leases.pop(_holder(context, purpose), None):
             self.release(lease)
 
     def finish(self, context: ReqContext) -> None:
@@ -257,6 +265,10 @@ class HostCache:
                 for _, shelf, start, stop in lease.shelves(group.index, blocks):
                     for span in shelf.spans(LOOSE, start, stop):
                         shelf.mark(HIT, *span)
+
+
+def _holder(context: ReqContext, purpose: Purpose) -> Hashable:
+    return context if purpose is Purpose.DEVICE else (context, purpose)
 
 
 def frames_to_resume(layout: KVLayout, block_frames: Sequence[int], chunks: int) -> int:

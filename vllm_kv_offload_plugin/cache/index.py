@@ -40,7 +40,7 @@ class Index:
         self.resident_chunks = 0
         self.used_chunks = 0
         self.evicted_chunks = [0, 0]
-        """Of those that one request contained, and of those that more did."""
+        """Two counts: chunks that only one request ever contained, and chunks that were reused."""
         self._layout = layout
         self._shapes = shapes
         self._pool = pool
@@ -49,7 +49,11 @@ class Index:
         self._on_removal = on_removal
         self._forgettable = Ranking()
         self._superseded: dict[Run, int] = {}
-        """Runs with windows or states that nothing from a later chunk on needs, and that chunk."""
+        """Runs that hold a window or state from an earlier turn of a conversation.
+
+        Each maps to the chunk at which the conversation now resumes. What that chunk does not
+        need is dropped before anything is evicted.
+        """
         self._uses = 0
         self._sparse_groups = [g.index for g in layout.groups if g.is_sparse]
         self._chunk_frames = sum(shape.chunk_blocks * shape.block_frames for shape in shapes)

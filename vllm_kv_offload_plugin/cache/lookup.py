@@ -14,16 +14,30 @@ class Answer(IntEnum):
     HIT = 2
 
 
+# A request this long needs none of a drafter's blocks, so those never decide what is kept.
+_ENDLESS = 1 << 62
 _PENDING_AS_MISS = bytes.maketrans(bytes([Answer.PENDING]), bytes([Answer.MISS]))
 
 
-def longest_ready(layout: KVLayout, answers: Sequence[bytes], start: int, limit: int) -> int:
+def longest_ready(
+    layout: KVLayout,
+    answers: Sequence[bytes],
+    start: int,
+    limit: int,
+    request_tokens: int = _ENDLESS,
+) -> int:
     """Like `longest_expected`, counting only blocks that can be loaded now."""
     ready = [group_answers.translate(_PENDING_AS_MISS) for group_answers in answers]
-    return longest_expected(layout, ready, start, limit)
+    return longest_expected(layout, ready, start, limit, request_tokens)
 
 
-def longest_expected(layout: KVLayout, answers: Sequence[bytes], start: int, limit: int) -> int:
+def longest_expected(
+    layout: KVLayout,
+    answers: Sequence[bytes],
+    start: int,
+    limit: int,
+    request_tokens: int = _ENDLESS,
+) -> int:
     """The last chunk boundary up to `limit` that all groups can serve once their stores land.
 
     `start` is what the device holds already, and the result when RAM adds nothing to it. Both
@@ -36,20 +50,22 @@ def longest_expected(layout: KVLayout, answers: Sequence[bytes], start: int, lim
     while end > start and not agreed:
         proposed = end
         for group, group_answers in zip(layout.groups, answers, strict=True):
-            end = _longest_for_group(group, group_answers, start, end, step)
+            end = _longest_for_group(group, group_answers, start, end, step, request_tokens)
         agreed = end == proposed
     return max(end, start)
 
 
-def _longest_for_group(group: KVGroup, answers: bytes, start: int, end: int, step: int) -> int:
+def _longest_for_group(
+    group: KVGroup, answers: bytes, start: int, end: int, step: int, request_tokens: int
+) -> int:
     size = group.block_tokens
     end = min(end, len(answers) * size // step * step)
     while end > start:
-        needed = group.needed_blocks(end)
+        needed = group.needed_blocks(end, request_tokens)
         gap = answers.find(Answer.MISS, max(needed.start, start // size), needed.stop)
         if gap < 0:
             break
-        if group.kind is not Kind.CHUNKED_LOCAL:
+        if group.kind is not Kind.CHUNKED_LOCAL and not group.is_drafter:
             # These kinds always need the block just below an end: skip all misses at once.
             gap = 1 + max(answers.rfind(Answer.HIT, 0, gap), answers.rfind(Answer.PENDING, 0, gap))
         end = gap * size

@@ -1,11 +1,14 @@
 """One KV group's view of the RAM cache."""
 
-from .context import ReqContext
+from .context import Purpose, ReqContext
 from .frames import no_frames
 from .groups import Kind, KVGroup
 from .host_cache import HostCache, Lease, Sighting, Slots
 from .keys import Keys
 from .tree import HIT, LOOSE, MISS, PENDING, Run
+from .view import CacheView
+
+_DEVICE = Purpose.DEVICE
 
 
 class OffloadingManager:
@@ -14,15 +17,20 @@ class OffloadingManager:
     `keys` are a request's chunk keys from its start, and `blocks` count this group's blocks from
     there. Every `Slots` that a `prepare_*` call returns is passed to its `complete_*` call once,
     which may be after `request_finished` or `reset`. Until then it is never evicted.
+
+    Tier traffic comes with the `context` of the request that it is for, and with its `purpose`.
+    Reads come before the request's `touch`, and writes may come after its `request_finished`.
+    A subclass that overrides a method without its `purpose` sees the device's traffic only.
     """
 
-    def __init__(self, group: KVGroup, cache: HostCache) -> None:
+    def __init__(self, group: KVGroup, cache: CacheView) -> None:
+        assert isinstance(cache, HostCache), "pass on the cache that `create_manager` was given"
         self.group = group
         self._cache = cache
         self._shape = cache.shapes[group.index]
         self._stored_state = HIT if group.kind is Kind.FULL else LOOSE
 
-    def lookup(self, keys: Keys, context: ReqContext) -> bytes:
+    def lookup(self, keys: Keys, context: ReqContext, *, purpose: Purpose = _DEVICE) -> bytes:
         """A byte for each block: 0 miss, 1 pending, 2 hit. Blocks past the last byte miss.
 
         Changes nothing, and holds until the next store.
@@ -31,13 +39,26 @@ class OffloadingManager:
         run, known = index.root.follow(keys, len(keys))
         return index.answers(run, self.group.index)[: known * self._shape.chunk_blocks]
 
+    def admit(self, keys: Keys, context: ReqContext, *, purpose: Purpose = _DEVICE) -> int:
+        """How many of the request's first chunks may enter RAM. It may exceed `len(keys)`.
+
+        This is the reuse filter. It is asked more than once, and must change nothing. The group
+        that admits least decides for all.
+        """
+        cache = self._cache
+        if cache.store_threshold > 1 and purpose is _DEVICE:  # What a tier has was seen before.
+            return cache.seen_by(cache.store_threshold, keys, context)
+        return cache.capacity_chunks
+
     def touch(self, keys: Keys, context: ReqContext) -> Sighting:
         """The request got its device blocks. Count the use, and protect its prefix."""
-        return self._cache.sight(keys, context)
+        return self._cache.sight(keys, context, self.admit(keys, context))
 
-    def prepare_load(self, keys: Keys, blocks: range, context: ReqContext) -> Slots | None:
+    def prepare_load(
+        self, keys: Keys, blocks: range, context: ReqContext, *, purpose: Purpose = _DEVICE
+    ) -> Slots | None:
         """Hold `blocks` for reading, or return None unless all are hits."""
-        lease = self._lease(keys, blocks, context)
+        lease = self._lease(keys, blocks, context, purpose)
         if not self._cache.is_current(lease):
             return None
         frames = no_frames()
@@ -52,18 +73,26 @@ class OffloadingManager:
         lease.holders += 1
         return Slots(self.group.index, blocks, frames, lease)
 
-    def complete_load(self, slots: Slots, context: ReqContext, *, success: bool = True) -> None:
+    def complete_load(
+        self, slots: Slots, context: ReqContext, *, success: bool = True, purpose: Purpose = _DEVICE
+    ) -> None:
         """Blocks that failed to load are dropped, so that no request tries them again."""
         cache = self._cache
-        if not success and cache.is_current(slots.lease):
-            for run, _, start, stop in slots.lease.shelves(slots.group, slots.blocks):
+        if not success and cache.is_current(slots._lease):
+            for run, _, start, stop in slots._lease.shelves(slots.group, slots.blocks):
                 for state in (HIT, LOOSE):
                     cache.index.remove(run, slots.group, state, start, stop)
         cache.pool.release(slots.frames)
-        cache.release(slots.lease)
+        cache.release(slots._lease)
 
     def prepare_store(
-        self, keys: Keys, blocks: range, context: ReqContext, *, lasting: bool = True
+        self,
+        keys: Keys,
+        blocks: range,
+        context: ReqContext,
+        *,
+        lasting: bool = True,
+        purpose: Purpose = _DEVICE,
     ) -> list[Slots]:
         """Reserve room for those of `blocks` that RAM lacks, as far as they are admitted.
 
@@ -71,7 +100,7 @@ class OffloadingManager:
         a growing answer: it is dropped when a later one has taken its place.
         """
         cache = self._cache
-        lease = self._lease(keys, blocks, context)
+        lease = self._lease(keys, blocks, context, purpose)
         sighting = lease.sighting
         chunk_blocks = self._shape.chunk_blocks
         end = -(-blocks.stop // chunk_blocks)
@@ -90,9 +119,11 @@ class OffloadingManager:
                 break
         return reserved
 
-    def complete_store(self, slots: Slots, context: ReqContext, *, written: int) -> None:
+    def complete_store(
+        self, slots: Slots, context: ReqContext, *, written: int, purpose: Purpose = _DEVICE
+    ) -> None:
         """Publish the first `written` blocks, and give back the room of the others."""
-        cache, lease = self._cache, slots.lease
+        cache, lease = self._cache, slots._lease
         cache.filling.remove(slots)
         if not cache.is_current(lease):
             cache.pool.free(slots.frames)
@@ -127,8 +158,10 @@ class OffloadingManager:
     def shutdown(self) -> None:
         """The engine is stopping."""
 
-    def _lease(self, keys: Keys, blocks: range, context: ReqContext) -> Lease:
-        return self._cache.lease(keys, -(-blocks.stop // self._shape.chunk_blocks), context)
+    def _lease(self, keys: Keys, blocks: range, context: ReqContext, purpose: Purpose) -> Lease:
+        return self._cache.lease(
+            keys, -(-blocks.stop // self._shape.chunk_blocks), context, purpose
+        )
 
     def _missing(self, lease: Lease, blocks: range) -> list[range]:
         """The stretches of `blocks` that RAM lacks, in order."""

@@ -18,7 +18,8 @@ from ..config import ConfigError, Settings
 from ..connector.budget import memory_limit
 from ..sizes import format_size
 from ..spec import find_policy, find_spec
-from ..storage import create_tiers, ignored_settings, label, record
+from ..storage import create_tiers, ignored_settings, label
+from ..storage.format import record
 from ..storage.tier import Record
 from .config_file import connectors_in, read_config
 from .console import positive, typed
@@ -98,7 +99,7 @@ def _try(name: str, check: Callable[[], str]) -> _Finding:
 
 def _check_vllm() -> str:
     try:
-        import_module("..connector.compat", __package__)
+        import_module("..connector.vllm.compat", __package__)
     except PackageNotFoundError:
         raise UsageError("It is not installed beside this plugin. Run: pip install vllm") from None
     return f"{version('vllm')} is supported."

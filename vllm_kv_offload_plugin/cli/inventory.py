@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
-from ..storage.labels import MODEL_BYTES, read_label
+from ..storage.format.labels import MODEL_BYTES, read_label
 from ..storage.s3 import S3Tier
 from ..storage.tier import Listing, Tier
 from . import targets

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from ..sizes import format_size, parse_size
-from ..storage.labels import label_key
+from ..storage.format.labels import label_key
 from ..storage.tier import Listing
 from . import inventory
 from .console import Columns, progress, table, typed

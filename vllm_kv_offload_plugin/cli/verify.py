@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..sizes import format_size
-from ..storage import record
+from ..storage.format import record
 from ..storage.tier import Listing, Record, Tier
 from . import inventory
 from .console import Columns, progress, table

@@ -1,13 +1,5 @@
-"""The only code that imports vLLM."""
+"""The connector: its hooks, its two halves, and what it knows of vLLM."""
 
+from .vllm.registration import register
 
-def register() -> None:
-    """The `vllm.general_plugins` entry point. vLLM calls it in every process, maybe twice."""
-    from contextlib import suppress
-
-    from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
-
-    with suppress(ValueError):  # The name is registered already.
-        KVConnectorFactory.register_connector(
-            "KVOffloadConnector", "vllm_kv_offload_plugin", "KVOffloadConnector"
-        )
+__all__ = ["register"]

@@ -4,29 +4,32 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from . import compat  # First, since it checks vLLM's version.
+from .vllm import compat  # noqa: F401  First, since it checks vLLM's version.
 
 # isort: split
-from vllm.distributed.kv_transfer.kv_connector.v1.base import (
-    KVConnectorBase_V1,
-    KVConnectorRole,
-    KVConnectorTransferResults,
-    SupportsHMA,
-)
+from vllm.config import KVTransferConfig, VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.v1 import base
+from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from ..config import Settings
 from ..logs import logger
 from ..spec import find_policy, find_spec
-from ..storage import create_tiers, ignored_settings
-from . import metrics
+from ..storage import create_tiers
 from .messages import NO_ORDERS, Handshake, Orders, Reports
-from .model import describe_model
-from .scheduler import SchedulerHalf
-from .startup import open_recorder, start_worker, usable_tiers
-from .worker import WorkerHalf
+from .scheduler.half import SchedulerHalf
+from .vllm import events, internals, setup, stats
+from .vllm.groups import describe_model
+from .vllm.layout import preferred_layout
+from .vllm.protocols import Request, Step
+from .worker.half import WorkerHalf
+
+# The messages are plain classes, so that neither half has to import vLLM.
+base.KVConnectorHandshakeMetadata.register(Handshake)
+base.KVConnectorMetadata.register(Orders)
+base.KVConnectorWorkerMetadata.register(Reports)
 
 
-class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):
+class KVOffloadConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     """Keeps KV that leaves the device in host RAM, and loads it back.
 
     Both halves are None in an engine that has nothing to offload.
@@ -34,25 +37,20 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):
 
     _clock = staticmethod(time.monotonic)
 
-    def __init__(self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any) -> None:
+    def __init__(
+        self, vllm_config: VllmConfig, role: base.KVConnectorRole, kv_cache_config: KVCacheConfig
+    ) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        transfer_config = vllm_config.kv_transfer_config
-        settings = Settings.parse(transfer_config.kv_connector_extra_config)
+        is_scheduler = role is base.KVConnectorRole.SCHEDULER
+        settings = Settings.parse(vllm_config.kv_transfer_config.kv_connector_extra_config)
         self._model = describe_model(vllm_config, kv_cache_config, settings)
         self._spec = find_spec(settings)(settings, self._model.layout)
-        self._tiers = usable_tiers(vllm_config, settings, logs=role is KVConnectorRole.SCHEDULER)
+        self._tiers = setup.usable_tiers(vllm_config, settings, logs=is_scheduler)
         self._scheduler: SchedulerHalf | None = None
         self._worker: WorkerHalf | None = None
         self._handshake: Handshake | None = None
-        if role is not KVConnectorRole.SCHEDULER:
-            return
-        for note in ignored_settings(transfer_config.kv_connector_extra_config, self._tiers):
-            logger.info("%s", note)
-        if self._model.idle_reason:
-            logger.warning("KV offloading is off: %s.", self._model.idle_reason)
-        elif transfer_config.kv_load_failure_policy != "recompute":
-            transfer_config.kv_load_failure_policy = "recompute"
-            logger.info("Set kv_load_failure_policy to recompute: a failed load is only a miss.")
+        if is_scheduler:
+            setup.prepare_scheduler(vllm_config, self._model, self._tiers)
 
     @classmethod
     def requires_piecewise_for_cudagraph(cls, extra_config: dict[str, Any]) -> bool:
@@ -64,7 +62,12 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):
         return False
 
     @classmethod
-    def only_restores_canonical_kv(cls, kv_transfer_config: Any) -> bool:
+    def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> str | None:
+        settings = Settings.parse(vllm_config.kv_transfer_config.kv_connector_extra_config)
+        return preferred_layout(vllm_config, settings)
+
+    @classmethod
+    def only_restores_canonical_kv(cls, kv_transfer_config: KVTransferConfig) -> bool:
         return True
 
     @property
@@ -76,14 +79,14 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):
         return True
 
     @classmethod
-    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> metrics.Stats:
-        return metrics.Stats(data or {})
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> stats.Stats:
+        return stats.Stats(data or {})
 
     @classmethod
     def build_prom_metrics(
         cls, vllm_config: Any, metric_types: Any, labelnames: Any, per_engine_labelvalues: Any
-    ) -> metrics.PromMetrics:
-        return metrics.PromMetrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
+    ) -> stats.PromMetrics:
+        return stats.PromMetrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
 
     def shutdown(self) -> None:
         for half in (self._scheduler, self._worker):
@@ -94,58 +97,65 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):
     # In the scheduler.
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: Mapping[Any, Handshake]) -> None:
-        if self._scheduler is None and metadata:  # It comes again after each wake-up.
+        handshakes = list(filter(None, metadata.values()))
+        if self._scheduler is None and handshakes:  # It comes again after each wake-up.
             self._scheduler = SchedulerHalf(
                 self._spec,
                 self._model,
                 self._kv_cache_manager,
-                [*metadata.values()],
+                handshakes,
                 self._tiers,
-                open_recorder(self._vllm_config, self._spec, self._clock()),
+                setup.trace_path(self._vllm_config, self._spec.settings),
                 self._clock,
             )
 
-    def on_new_request(self, request: Any) -> None:
+    def on_new_request(self, request: Request) -> None:
         if self._scheduler:
             self._scheduler.add_request(request)
 
-    def may_load_async(self, request: Any) -> bool:
+    def may_load_async(self, request: Request) -> bool:
         return self._scheduler is not None and self._scheduler.may_load(request)
 
     def get_num_new_matched_tokens(
-        self, request: Any, num_computed_tokens: int
+        self, request: Request, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        tokens = self._scheduler.lookup(request, num_computed_tokens) if self._scheduler else 0
-        return tokens, bool(tokens)
+        if not self._scheduler:
+            return 0, False
+        return self._scheduler.lookup(request, num_computed_tokens)
 
-    def get_external_cache_hit_sources(self, request: Any, num_external_tokens: int) -> Any:
-        return self._scheduler.hit_sources(request) if self._scheduler else {}
+    def get_external_cache_hit_sources(self, request: Request, num_external_tokens: int) -> Any:
+        hits = self._scheduler.hits_by_tier(request) if self._scheduler else {}
+        return stats.hit_sources(hits, self._tiers)
 
-    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+    def update_state_after_alloc(
+        self, request: Request, blocks: Any, num_external_tokens: int
+    ) -> None:
         if self._scheduler:
             self._scheduler.allocated(request, blocks.blocks, num_external_tokens)
 
-    def build_connector_meta(self, scheduler_output: Any) -> Orders:
+    def build_connector_meta(self, scheduler_output: Step) -> Orders:
         return self._scheduler.plan_step(scheduler_output) if self._scheduler else NO_ORDERS
 
     def update_connector_output(self, connector_output: Any) -> None:
         if self._scheduler and (reports := connector_output.kv_connector_worker_meta):
             self._scheduler.record(reports)
 
-    def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, Any]:
+    def request_finished_all_groups(self, request: Request, block_ids: Any) -> tuple[bool, Any]:
         if not self._scheduler:
             return False, None
         return False, self._scheduler.finish_request(request, has_blocks=any(block_ids))
 
-    def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, Any]:
+    def request_finished(self, request: Request, block_ids: list[int]) -> tuple[bool, Any]:
         return self.request_finished_all_groups(request, (block_ids,))
 
     def take_events(self) -> Iterable[Any]:
         # The last hook of a step, after vLLM's own frees.
-        return self._scheduler.end_step() if self._scheduler else ()
+        ours = self._scheduler and self._scheduler.end_step()
+        return events.to_vllm(ours) if ours else ()
 
-    def get_kv_connector_stats(self) -> metrics.Stats | None:
-        return self._scheduler.take_stats() if self._scheduler else None
+    def get_kv_connector_stats(self) -> stats.Stats | None:
+        data = self._scheduler and self._scheduler.take_metrics()
+        return stats.Stats(data) if data else None
 
     def has_pending_block_frees(self) -> bool:
         # vLLM asks only when it is about to preempt.
@@ -162,25 +172,23 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):
     # In each worker.
 
     def register_kv_caches(self, kv_caches: Mapping[str, Any]) -> None:
-        if self._model.idle_reason:
-            return
-        self._worker, self._handshake = start_worker(
+        self._worker, self._handshake = setup.build_worker(
             self._vllm_config,
             self._kv_cache_config,
+            kv_caches,
             self._model,
             self._spec,
             self._tiers,
-            kv_caches,
             self._clock,
         )
-        if compat.outer_failure_policy(self) == "fail":
+        if self._worker and internals.outer_failure_policy(self) == "fail":
             logger.warning(
                 "Inside MultiConnector, a failed KV load fails its request. Add "
                 '"kv_load_failure_policy": "recompute" to the outer --kv-transfer-config.'
             )
 
     def get_handshake_metadata(self) -> Handshake | None:
-        if self._worker:  # Only now, since pinning would break the capture of CUDA graphs.
+        if self._worker:  # Only now, so that pinning does not slow the capture of CUDA graphs.
             self._worker.start_pinning()
         return self._handshake
 
@@ -197,8 +205,12 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):
             if orders.only_waits:
                 self._worker.linger()
 
-    def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
-        return self._worker.take_results() if self._worker else KVConnectorTransferResults()
+    def get_transfer_results(self, finished_req_ids: set[str]) -> base.KVConnectorTransferResults:
+        results = base.KVConnectorTransferResults()
+        if self._worker and (loads := self._worker.take_ended_loads()):
+            results.finished_recving.update(loads)
+            results.failed_recving.update(i for i, success in loads.items() if not success)
+        return results
 
     def build_connector_worker_meta(self) -> Reports | None:
         return self._worker.take_reports() if self._worker else None

@@ -2,22 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from vllm.distributed.kv_transfer.kv_connector.v1.base import (
-    KVConnectorHandshakeMetadata,
-    KVConnectorMetadata,
-    KVConnectorWorkerMetadata,
-)
-
+from ..jobs import Report
+from ..tiering.tasks import TierOrder
 from ..transfer.handler import Copy
 from .budget import PoolPlan
-from .tiers.orders import TierDetail, TierOrder
 
 
 @dataclass(frozen=True)
-class Handshake(KVConnectorHandshakeMetadata):
+class Handshake:
     plan: PoolPlan
     handler: str | None
     worker_count: int
@@ -25,7 +19,8 @@ class Handshake(KVConnectorHandshakeMetadata):
 
 class LoadOrder(NamedTuple):
     job_id: int
-    request_id: str
+    request_id: str | None
+    """The request that waits for it. None for a load that precedes this step's forward pass."""
     copies: list[Copy] | None
     """None if the tokens that vLLM settled on can't be loaded: the load then fails."""
 
@@ -36,7 +31,7 @@ class StoreOrder(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Orders(KVConnectorMetadata):
+class Orders:
     """One step's new jobs. Every worker gets all of them, and reports on each."""
 
     loads: Sequence[LoadOrder] = ()
@@ -57,24 +52,8 @@ POOL_JOB = -1
 """With `async_init`, each worker reports on this, unasked, once its pool is ready."""
 
 
-class Outcome(Enum):
-    DONE = auto()
-    FAILED = auto()
-    STALLED = auto()
-    """Past its deadline, and may still touch memory. If it ever ends, `LATE` follows."""
-    LATE = auto()
-
-
-class Report(NamedTuple):
-    job_id: int
-    outcome: Outcome
-    size: int = 0
-    seconds: float = 0.0
-    detail: TierDetail | None = None
-
-
 @dataclass
-class Reports(KVConnectorWorkerMetadata):
+class Reports:
     reports: list[Report]
 
     def aggregate(self, other: "Reports") -> "Reports":

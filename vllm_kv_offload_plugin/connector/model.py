@@ -1,26 +1,9 @@
-"""vLLM's KV groups, translated into our own types."""
+"""What both halves know of the engine's model, in our own types."""
 
-import math
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from vllm.v1.core import single_type_kv_cache_manager as managers
-
-from ..cache.groups import Kind, KVGroup, KVLayout
-from ..config import ConfigError, Settings
-from . import compat
-
-# By exact name: an unknown subclass may keep other blocks than its base does.
-_KINDS = {
-    "FullAttentionManager": Kind.FULL,
-    "SinkFullAttentionManager": Kind.FULL,
-    "RSWAManager": Kind.FULL,
-    "SlidingWindowManager": Kind.SLIDING_WINDOW,
-    "DFlashSlidingWindowManager": Kind.SLIDING_WINDOW,
-    "ChunkedLocalAttentionManager": Kind.CHUNKED_LOCAL,
-    "MambaManager": Kind.MAMBA,
-}
+from ..cache.groups import KVLayout
+from ..observe.events import GroupLabel
 
 
 @dataclass(frozen=True)
@@ -30,8 +13,8 @@ class Model:
     """vLLM's id of each of the layout's groups."""
     layer_names: tuple[tuple[str, ...], ...]
     """Each group's layers on this pipeline stage."""
-    event_specs: tuple[tuple[str, int | None], ...]
-    """Each group's kind and window, as KV events name them. Empty if there are to be none."""
+    event_labels: tuple[GroupLabel, ...]
+    """Empty if the engine publishes no KV events."""
     hash_tokens: int
     prompt_state_tokens: int
     """vLLM keeps a Mamba state at a prompt's last multiple of this, unasked. 0 without Mamba."""
@@ -41,107 +24,7 @@ class Model:
     step_tokens: int
     """The most that a decode step adds to a request."""
     has_priorities: bool
+    may_load_in_step: bool
+    """Whether a load may run just before the forward pass that needs it."""
     idle_reason: str | None
     """Why nothing can ever be stored, if so."""
-
-
-def describe_model(vllm_config: Any, kv_cache_config: Any, settings: Settings) -> Model:
-    _refuse_unsupported(vllm_config, kv_cache_config)
-    dcp = vllm_config.parallel_config.decode_context_parallel_size
-    facts = [compat.group_facts(group) for group in kv_cache_config.kv_cache_groups]
-    block_tokens = [f.block_size * (dcp if f.dcp_sharded else 1) for f in facts]
-    group_ids = tuple(kv_cache_config.prefix_cacheable_group_ids)
-    groups = tuple(
-        KVGroup(
-            index,
-            _kind(group_id, facts[group_id].manager_class),
-            block_tokens[group_id],
-            facts[group_id].window_reach or facts[group_id].attention_chunk_size,
-        )
-        for index, group_id in enumerate(group_ids)
-    )
-    # vLLM aligns its own hits to the blocks of all groups, cacheable or not.
-    chunk_tokens = math.lcm(*block_tokens, _chunk_tokens(groups, settings))
-    # The KV of this kind's answers depends on where the prompt ended, which no hash covers.
-    has_gap = any(facts[group_id].manager_class is managers.RSWAManager for group_id in group_ids)
-    finest_stop = min(
-        [kv_cache_config.cache_hit_alignment_tokens, *(g.block_tokens for g in groups)]
-    )
-    has_events = bool((events := vllm_config.kv_events_config) and events.enable_kv_cache_events)
-    return Model(
-        KVLayout(groups, chunk_tokens),
-        group_ids,
-        tuple(tuple(kv_cache_config.kv_cache_groups[i].layer_names) for i in group_ids),
-        tuple(
-            compat.event_spec(kv_cache_config.kv_cache_groups[i]) for i in group_ids if has_events
-        ),
-        kv_cache_config.hash_block_size,
-        finest_stop if _has_mamba(groups) else 0,
-        settings.offload_prompt_only or has_gap,
-        _has_mamba(groups)
-        and vllm_config.num_speculative_tokens > 0
-        and vllm_config.parallel_config.pipeline_parallel_size > 1,
-        1 + vllm_config.num_speculative_tokens,
-        vllm_config.scheduler_config.policy == "priority",
-        _idle_reason(vllm_config, groups, chunk_tokens),
-    )
-
-
-def _refuse_unsupported(vllm_config: Any, kv_cache_config: Any) -> None:
-    parallel = vllm_config.parallel_config
-    if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
-        raise ConfigError(
-            "KV offloading needs one scheduler for all ranks, but the external launcher runs one "
-            "in each. Use --distributed-executor-backend mp or ray."
-        )
-    if kv_cache_config.hisparse_host_num_blocks is not None:
-        raise ConfigError(
-            "KV offloading can't serve HiSparse's KV groups, which live in host memory already. "
-            "Turn off HiSparse, or remove this connector."
-        )
-
-
-def _kind(group_id: int, manager_class: type) -> Kind:
-    name = manager_class.__name__
-    if name not in _KINDS:
-        raise ConfigError(
-            f"KV offloading can't serve KV group {group_id}, whose kind is {name}. It serves "
-            f"{', '.join(kind.value for kind in Kind)}. Run this model without the connector."
-        )
-    return _KINDS[name]
-
-
-def _chunk_tokens(groups: Sequence[KVGroup], settings: Settings) -> int:
-    blocks = math.lcm(*(group.block_tokens for group in groups))
-    if settings.block_size is None:
-        return blocks * (settings.blocks_per_chunk or 1)
-    if settings.block_size % blocks:
-        raise ConfigError(
-            f"block_size {settings.block_size} is not a whole number of this model's blocks. "
-            f"Use a multiple of {blocks}, or set blocks_per_chunk instead."
-        )
-    return settings.block_size
-
-
-def _has_mamba(groups: Sequence[KVGroup]) -> bool:
-    return any(group.kind is Kind.MAMBA for group in groups)
-
-
-def _idle_reason(vllm_config: Any, groups: Sequence[KVGroup], chunk_tokens: int) -> str | None:
-    if not groups:
-        return "this model has no KV cache that a prefix can be resumed from"
-    if _has_mamba(groups) and not vllm_config.cache_config.enable_prefix_caching:
-        return "vLLM keeps no Mamba state to store unless --enable-prefix-caching is on"
-    smallest = min(group.block_tokens for group in groups)
-    for group in groups:
-        if group.kind is Kind.MAMBA and compat.mislabels_mamba_states(group.block_tokens, smallest):
-            raise ConfigError(
-                f"KV offloading can't serve this Mamba hybrid on vLLM {compat.RELEASE}, which may "
-                "cache a wrong state when another group has smaller blocks. Upgrade vLLM."
-            )
-    if chunk_tokens >= (max_len := vllm_config.model_config.max_model_len):
-        raise ConfigError(
-            f"A chunk of {chunk_tokens} tokens fits in no request of at most {max_len}, so nothing "
-            "could be loaded. Lower blocks_per_chunk or block_size, or raise --max-model-len."
-        )
-    return None

@@ -4,18 +4,13 @@ import hashlib
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 
 import xxhash
 
 from ..logs import logger
+from .work import Adapter
 
 _SUFFIXES = {".safetensors", ".bin", ".pt", ".tensors"}
-
-
-class Adapter(NamedTuple):
-    int_id: int
-    path: str
 
 
 class AdapterFingerprints:

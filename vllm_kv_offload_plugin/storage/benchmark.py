@@ -12,10 +12,12 @@ import numpy as np
 
 from ..cache.groups import Kind, KVGroup, KVLayout
 from ..cache.keys import Keys
-from .catalog import Catalog, Namespace, span_chunks
-from .mover import READ_JOB_BYTES, Mover, Part, Progress
-from .runner import Lane, TierRunner, Work
+from .format.catalog import Catalog, Namespace
+from .format.grid import span_chunks
+from .mover import Mover
+from .runner import TierRunner, Work
 from .tier import Tier
+from .work import READ_JOB_BYTES, Lane, Part, Progress
 
 _TIMEOUT_S = 120.0
 _POLL_S = 0.001

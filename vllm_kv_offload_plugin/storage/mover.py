@@ -1,43 +1,16 @@
 """Moves blocks between one worker's pool and a tier, as sealed records."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
-from . import record
-from .catalog import Catalog, Entry
+from .format import record
+from .format.catalog import Catalog, Entry
 from .tier import Buffer, Record, Tier
+from .work import Part, Progress
 
-# A read is split into jobs, which run side by side, and of which the first can be used alone.
-READ_JOB_BYTES = 16 << 20
 _BATCH_BYTES = 16 << 20
 _BATCH_RECORDS = 256
-
-
-class Part(NamedTuple):
-    """Consecutive blocks of one group, and their frames in the pool."""
-
-    group: int
-    blocks: range
-    frames: Sequence[int]
-    extent: range
-    """All the blocks that were cut into records together."""
-
-
-@dataclass(slots=True)
-class Progress:
-    """Shared between a job's thread and the one that reports on it."""
-
-    size: int = 0
-    blocks: int = 0
-    """How many of a read's first blocks are verified."""
-    bad_records: int = 0
-    dropped_records: int = 0
-    missing: Sequence[int] = ()
-    """The positions of an audit's records that the tier lacks."""
-    usage: tuple[int, int] | None = None
 
 
 class Mover:

@@ -1,12 +1,13 @@
 """Finds how much of a request a tier holds, in a few round trips."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import islice
-from typing import NamedTuple
 
 from ..cache.groups import Kind
-from .catalog import Catalog
+from .format.catalog import Catalog
 from .tier import Tier
+from .work import Holdings, Search
 
 _SEARCH_WIDTH = 16
 # How far below the end of the attention KV to look for a window or state, in chunks.
@@ -15,45 +16,37 @@ _POINT_BATCHES = (16, 240, 768)
 _POINTS_REPORTED = 2
 
 
-class Holdings(NamedTuple):
-    """In chunks."""
-
-    dense_end: int
-    """How far the full-attention groups reach."""
-    points: frozenset[int] | None
-    """Ends for which the other groups have their windows and states. None if there are none."""
-
-    def shared_with(self, other: "Holdings") -> "Holdings":
-        points = self.points if other.points is None else other.points
-        if self.points is not None and points is not None:
-            points &= self.points
-        return Holdings(min(self.dense_end, other.dense_end), points)
-
-
-def probe(
-    tier: Tier, catalog: Catalog, groups: Sequence[int], chunks: int, dense_from: int, wanted: range
-) -> Holdings:
-    """Search `groups`. RAM has the first `dense_from` chunks, and `wanted` are the useful ends."""
+def probe(tier: Tier, catalog: Catalog, groups: Sequence[int], search: Search) -> Holdings:
+    chunks, dense_from, wanted, request_tokens = search
     dense = [group for group in groups if catalog.layout.groups[group].kind is Kind.FULL]
     sparse = [group for group in groups if group not in dense]
     dense_end = chunks
     if dense and dense_from < chunks:
-        dense_end = _Search(tier, catalog, dense).prefix_end(dense_from, chunks)
+        dense_end = _Prober(tier, catalog, dense, request_tokens).prefix_end(dense_from, chunks)
     if not sparse:
         return Holdings(dense_end, None)
     ends = range(min(dense_end, wanted.stop - 1), wanted.start - 1, -1)
-    return Holdings(dense_end, _Search(tier, catalog, sparse).best_points(ends))
+    prober, layout = _Prober(tier, catalog, sparse, request_tokens), catalog.layout
+    points = prober.best_points(ends)
+    reach = max((group.span_tokens for group in layout.groups if group.is_drafter), default=0)
+    if reach and not points:  # A hit that ends a window before the request needs no drafter KV.
+        below = (request_tokens - reach) // layout.chunk_tokens
+        points = prober.best_points(range(min(below, ends.start), ends.stop, -1))
+    return Holdings(dense_end, points)
 
 
-class _Search:
-    def __init__(self, tier: Tier, catalog: Catalog, groups: Sequence[int]) -> None:
+class _Prober:
+    def __init__(
+        self, tier: Tier, catalog: Catalog, groups: Sequence[int], request_tokens: int
+    ) -> None:
         self._tier = tier
         self._catalog = catalog
         self._groups = groups
+        self._request_tokens = request_tokens
 
     def _with_last_records(self, ends: Sequence[int]) -> list[int]:
         """Those of `ends` for which each group has its last record. One round trip."""
-        last = self._catalog.last_entry
+        last = partial(self._catalog.last_entry, request_tokens=self._request_tokens)
         asked = [(end, e.key) for end in ends for group in self._groups if (e := last(group, end))]
         answers = self._tier.contains([key for _, key in asked]) if asked else []
         lacking = {end for (end, _), present in zip(asked, answers, strict=True) if not present}
@@ -86,15 +79,10 @@ class _Search:
         """A record may also lie in the middle of another point's window."""
         layout, gaps = self._catalog.layout, dict.fromkeys(self._groups, -1)
         for end in candidates:
-            needs = {g: layout.groups[g].needed_blocks(end * layout.chunk_tokens) for g in gaps}
-            if any(gaps[group] in blocks for group, blocks in needs.items()):
+            tokens, length = end * layout.chunk_tokens, self._request_tokens
+            if any(gaps[g] in layout.groups[g].needed_blocks(tokens, length) for g in gaps):
                 continue
-            entries = [
-                entry
-                for group, blocks in needs.items()
-                if blocks
-                for entry in [*self._catalog.entries(group, blocks, blocks)][:-1]
-            ]
+            entries = [e for g in gaps for e in self._catalog.needed_entries(g, end, length)[:-1]]
             answers = self._tier.contains([entry.key for entry in entries]) if entries else []
             for entry, present in zip(entries, answers, strict=True):
                 # A short first record is this point's own, and says nothing of the others.

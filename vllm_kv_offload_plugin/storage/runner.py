@@ -5,29 +5,20 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from enum import Enum
 from typing import Any, NamedTuple
 
 from ..config import ConfigError
 from ..logs import logger
 from .health import Health, describe
-from .mover import Progress
 from .threads import Threads
 from .tier import Tier
+from .work import Lane, Progress
 
 _OPEN_TIMEOUT_S = 10.0
 # A busy host can make one probe late. Several in a row mean that the tier is slow.
 _LATE_PROBES_TOLERATED = 3
 # Writes give way to reads, but not for so long that constant reading starves them.
 _WRITE_YIELD_S = 0.05
-
-
-class Lane(Enum):
-    """Each kind of job has its own threads, so that none queues behind another kind."""
-
-    PROBE = "probe"
-    READ = "read"
-    WRITE = "write"
 
 
 _THREAD_COUNTS = {Lane.PROBE: 8, Lane.READ: 8, Lane.WRITE: 4}

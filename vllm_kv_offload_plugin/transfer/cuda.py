@@ -1,6 +1,6 @@
 """The handler for NVIDIA's GPUs, and for AMD's, which torch calls CUDA devices too."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from torch import cuda as runtime
@@ -21,8 +21,8 @@ class CudaHandler(LaneHandler):
     """Loads and stores have a stream each, which waits for an event on the model's stream.
 
     So a store reads a block only after the kernel that writes it, and a load writes one only
-    after earlier steps have read or zeroed it. The model's stream waits for nothing: it is given
-    a loaded block only once the load has been reported.
+    after earlier steps have read or zeroed it. The model's stream waits only for a load within
+    its step. It is given any other loaded block once the load has been reported.
     """
 
     def __init__(self, pages: DevicePages, pool: HostPool) -> None:
@@ -33,7 +33,7 @@ class CudaHandler(LaneHandler):
         self._kernel_reaches_pool = True
         with self._on_device(), ExitStack() as resources:
             self._streams = []
-            for _ in range(2):
+            for _ in range(3):  # Stores, loads, and loads within a step.
                 stream = self._driver.create_stream()
                 resources.callback(self._driver.destroy_stream, stream)
                 self._streams.append(runtime.ExternalStream(stream, pages.device))
@@ -142,10 +142,26 @@ class CudaHandler(LaneHandler):
             wait()
         return float(start.elapsed_time(end)) / 1000
 
+    def load_in_step(self, copies: Sequence[Copy]) -> Callable[[], float | None]:
+        stream = self._streams[-1]  # Its own, or the model would wait for the long loads too.
+        start, end = (runtime.Event(enable_timing=True) for _ in range(2))
+        stream.wait_event(self._fence())
+        start.record(stream)
+        try:
+            self._driver.copy(self._map.pieces(copies), stream.cuda_stream, to_device=True)
+        except BaseException:
+            end.record(stream)
+            end.synchronize()
+            raise
+        end.record(stream)
+        runtime.current_stream(self.pages.device).wait_event(end)
+        return lambda: start.elapsed_time(end) / 1000 if end.query() else None
+
     def shutdown(self) -> None:
         super().shutdown()
         if not any(thread.is_alive() for thread in self._threads):
             with self._on_device():
+                self._streams[-1].synchronize()
                 self._resources.close()
 
 

@@ -1,8 +1,11 @@
 """The interface of transfer handlers."""
 
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
+
+import torch
 
 from .pages import DevicePages
 from .pool import HostPool
@@ -46,6 +49,25 @@ class TransferHandler(ABC):
     @abstractmethod
     def poll(self) -> list[CopyResult]:
         """The jobs that have ended since the last call. Never blocks."""
+
+    def load_in_step(self, copies: Sequence[Copy]) -> Callable[[], float | None]:
+        """Load before any device work that this thread enqueues later. `poll` does not report it.
+
+        Returns a function that gives the seconds it took, or None while it still reads the pool.
+        If an override raises, it must have stopped touching memory, and this method takes over.
+        """
+        started = time.perf_counter()
+        for group, block_ids, frames in copies:
+            count, regions = self.pool.block_frames[group], self.pages.regions[group]
+            widths = [region.shape[1] for region in regions]
+            for number, block in enumerate(block_ids):
+                staged = self.pool.frames[list(frames[number * count : (number + 1) * count])]
+                parts = staged.view(-1)[: sum(widths)].split(widths)
+                with torch.inference_mode():  # vLLM may have made its cache in this mode.
+                    for region, part in zip(regions, parts, strict=True):
+                        region[block].copy_(part)
+        seconds = time.perf_counter() - started
+        return lambda: seconds
 
     def pin(self, span: range) -> None:  # noqa: B027
         """Make one of `pool.deferred_spans` ready for copies, as `__init__` did `start_spans`.

@@ -1,6 +1,7 @@
 """The handler for engines whose KV cache is in host memory."""
 
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 
 from .handler import Copy
 from .host_kernel import compile_copier
@@ -18,6 +19,12 @@ class HostHandler(LaneHandler):
         self._copy_pieces = compile_copier()
         self._map = PieceMap(pages, pool)
         super().__init__(pages, pool)
+
+    def load_in_step(self, copies: Sequence[Copy]) -> Callable[[], float | None]:
+        started = time.perf_counter()
+        self._copy(copies, None, to_device=True)
+        seconds = time.perf_counter() - started
+        return lambda: seconds
 
     def _copy(self, copies: Sequence[Copy], fence: None, to_device: bool) -> None:
         pieces = self._map.pieces(copies)

@@ -1,0 +1,1 @@
+"""The half in the scheduler's process. It decides, never blocks, and imports no vLLM."""

@@ -1,0 +1,146 @@
+"""Keeps a store from publishing what a device block held after it was given to someone else.
+
+vLLM frees window and Mamba blocks without notice, and zeroes a reused block before a connector
+hears of it. So a store's blocks are pinned, which keeps them from reuse, or else watched, which
+voids the store from the first reused block on.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
+
+from ..vllm.protocols import Block, BlockPool
+
+# Of the device's blocks. Beyond this share, the oldest pins become watches.
+_MOST_PINNED = 0.25
+
+
+class _PoolLog:
+    """When each watched block was last handed out, on a clock that ticks with each such event."""
+
+    def __init__(self, num_blocks: int) -> None:
+        self.now = 0
+        self.reused_at = [0] * num_blocks
+        self.quarantined_blocks = 0
+
+    def __call__(self, block: Block) -> None:
+        self.now += 1
+        self.reused_at[block.block_id] = self.now
+
+
+# A block has one watcher, so connectors that share a pool must share that too.
+_POOL_LOGS: WeakKeyDictionary[BlockPool, _PoolLog] = WeakKeyDictionary()
+
+
+@dataclass(eq=False, slots=True)
+class Source:
+    """The device blocks that one store reads."""
+
+    owner: object
+    blocks: Sequence[Block]
+    watched_since: int | None = None
+    unmoved: Sequence[Block] = ()
+    """Watched blocks that vLLM may yet free to the front of its queue."""
+    moved: list[Block] = field(default_factory=list)
+
+
+class DeviceBlocks:
+    def __init__(self, pool: BlockPool) -> None:
+        self._pool = pool
+        self._log = _POOL_LOGS.setdefault(pool, _PoolLog(pool.num_gpu_blocks))
+        self._limit = int(pool.num_gpu_blocks * _MOST_PINNED)
+        self._pinned: dict[Source, None] = {}
+        self._pinned_blocks = 0
+        self._unmoved: set[Source] = set()
+
+    def pin(self, owner: object, blocks: Sequence[Block]) -> Source:
+        self._pool.touch(blocks)
+        source = Source(owner, blocks)
+        self._pinned[source] = None
+        self._pinned_blocks += len(blocks)
+        while self._pinned_blocks > self._limit:
+            self._watch(next(iter(self._pinned)))
+        return source
+
+    def watch_owned(self, owner: object) -> None:
+        """A finished or preempted request leaves no pins, so a reset or sleep can follow."""
+        for source in [source for source in self._pinned if source.owner is owner]:
+            self._watch(source)
+
+    def watch_all(self) -> bool:
+        """Give way to the engine. Returns whether that freed a block."""
+        free = self._pool.get_num_free_blocks()
+        for source in list(self._pinned):
+            self._watch(source)
+        return bool(self._pool.get_num_free_blocks() > free)
+
+    def _watch(self, source: Source) -> None:
+        self._forget_pin(source)
+        source.watched_since = self._log.now
+        self._pool.unpin_blocks(reversed(source.blocks), self._log)
+        source.unmoved = [b for b in source.blocks if b.ref_cnt and b.block_hash is None]
+        if source.unmoved:
+            self._unmoved.add(source)
+
+    def _forget_pin(self, source: Source) -> None:
+        del self._pinned[source]
+        self._pinned_blocks -= len(source.blocks)
+
+    def postpone_reuse(self) -> None:
+        """vLLM hands out freed blocks that have no hash first. Move watched ones to the back."""
+        for source in sorted(self._unmoved, key=lambda source: source.blocks[0].block_id):
+            freed = self._free_and_intact(source, source.unmoved)
+            self._pool.touch(freed)
+            self._pool.unpin_blocks(reversed(freed), self._log)
+            source.moved += freed
+            source.unmoved = [block for block in source.unmoved if block.ref_cnt]
+            if not source.unmoved:
+                self._unmoved.remove(source)
+
+    def _free_and_intact(self, source: Source, blocks: Sequence[Block]) -> list[Block]:
+        since, reused_at = source.watched_since, self._log.reused_at
+        assert since is not None
+        return [b for b in blocks if not b.ref_cnt and reused_at[b.block_id] <= since]
+
+    def release(self, source: Source) -> int:
+        """The store has ended. Returns how many of its first blocks were intact all along."""
+        since = source.watched_since
+        if since is None:
+            self._forget_pin(source)
+            self._pool.free_blocks(reversed(source.blocks))
+            return len(source.blocks)
+        self._unmoved.discard(source)
+        # Back to the front, or cached blocks would be evicted before these empty ones.
+        moved = [b for b in self._free_and_intact(source, source.moved) if b.block_hash is None]
+        self._pool.touch(moved)
+        self._pool.free_blocks(moved)
+        if self._log.now > since:
+            for intact, block in enumerate(source.blocks):
+                if self._log.reused_at[block.block_id] > since:
+                    return intact
+        return len(source.blocks)
+
+    def quarantine(self, blocks: Sequence[Block]) -> None:
+        """Keep blocks that a stuck load may still write from everyone."""
+        self._pool.touch(blocks)
+        self._log.quarantined_blocks += len(blocks)
+
+    def end_quarantine(self, blocks: Sequence[Block]) -> None:
+        self._pool.free_blocks(blocks)
+        self._log.quarantined_blocks -= len(blocks)
+
+    @property
+    def quarantined_blocks(self) -> int:
+        """By any connector on this pool."""
+        return self._log.quarantined_blocks
+
+    def device_is_idle(self) -> bool:
+        """Whether no block is in use, other than in quarantine."""
+        used = self._pool.num_gpu_blocks - 1 - self._pool.get_num_free_blocks()
+        return bool(used == self.quarantined_blocks)
+
+    def uncache_if_in_use(self) -> None:
+        """With blocks in use, the device's own reset fails. Its hits would bring old KV back."""
+        pool = self._pool
+        if pool.get_num_free_blocks() < pool.num_gpu_blocks - 1:
+            pool.evict_blocks(set(range(1, pool.num_gpu_blocks)))

@@ -1,0 +1,299 @@
+"""The scheduler half: follows each request through vLLM's hooks. It decides, and never blocks."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from ... import storage
+from ...cache.host_cache import HostCache
+from ...cache.ram import Ram
+from ...jobs import Job, JobTable
+from ...logs import logger
+from ...observe.accounting import Accounting, Start
+from ...observe.events import Announcer, Event, Events
+from ...observe.gauges import PoolGauges
+from ...observe.metrics import Tally
+from ...spec import OffloadingSpec, find_policy
+from ...storage.tier import Tier
+from ..budget import PoolPlan
+from ..messages import NO_ORDERS, POOL_JOB, Handshake, Orders, Reports
+from ..model import Model
+from ..vllm.protocols import DeviceCache, Request, Step, Tables
+from . import hints, params
+from .device_blocks import DeviceBlocks
+from .loads import Loads
+from .lookups import Lookup, Lookups
+from .phases import WITH_BLOCKS, Phase
+from .recorder import TraceRecorder
+from .requests import Tracked
+from .resume_points import ResumePoints
+from .starvation import Starvation
+from .store_jobs import StoreJobs
+from .stores import Stores
+from .tiers import Tiers
+from .withdrawn import WithdrawnSteps
+
+
+class SchedulerHalf:
+    def __init__(
+        self,
+        spec: OffloadingSpec,
+        model: Model,
+        device: DeviceCache,
+        handshakes: Sequence[Handshake],
+        tiers: Sequence[Tier],
+        trace_path: Path | None,
+        clock: Callable[[], float],
+    ) -> None:
+        settings, plan, pool = spec.settings, handshakes[0].plan, device.block_pool
+        frame_bytes = sum(plan.frame_bytes)
+        self._settings, self._model, self._device, self._clock = settings, model, device, clock
+        self._requests: dict[str, Tracked] = {}
+        self._never_allocated: set[Tracked] = set()
+        self._events = None
+        if model.event_labels:
+            self._events = Events(
+                model.layout,
+                model.event_labels,
+                model.hash_tokens,
+                pool.num_hash_lookahead_tokens,
+                settings.self_describing_kv_events,
+            )
+        self._ram = ram = _open_ram(spec, plan, self._events)
+        self._jobs = jobs = JobTable(handshakes[0].worker_count)
+        self._tally = tally = Tally()
+        self._blocks = blocks = DeviceBlocks(pool)
+        in_step_frames = settings.sync_load_budget_bytes / max(plan.frame_bytes)
+        self._loads = Loads(model, device, blocks, ram, jobs, tally, in_step_frames)
+        self._lookups = Lookups(ram, self._loads, tally, settings.lookup_timeout_s)
+        self._is_hybrid = any(group.is_sparse for group in model.layout.groups)
+        self._points = ResumePoints(model, device)
+        self._store_jobs = StoreJobs(ram, blocks, jobs, tally)
+        self._stores = Stores(model, device, self._points, self._store_jobs)
+        self._tiers = Tiers(tiers, settings, ram, frame_bytes, jobs, tally, self._events)
+        self._starvation = Starvation(
+            blocks, settings.lookup_timeout_s, settings.transfer_timeout_s
+        )
+        self._withdrawn = WithdrawnSteps(model, pool) if model.has_priorities else None
+        self._pool_job = _PoolJob() if settings.async_init else None
+        if self._pool_job:
+            jobs.add(self._pool_job, POOL_JOB)
+        self._recorder = trace_path and TraceRecorder(
+            trace_path, settings.record_trace_max_bytes, model.layout.chunk_tokens, clock()
+        )
+        labels = [storage.label(position, tier) for position, tier in enumerate(tiers)]
+        expects_hits = settings.access_mode == "readwrite"
+        self._accounting = Accounting(ram, tally, labels, logger.warning if expects_hits else None)
+        self._gauges = PoolGauges(ram, tally, frame_bytes)
+        handlers = {handshake.handler for handshake in handshakes if handshake.handler}
+        logger.info("%s", self._gauges.summary(handlers, settings.eviction_policy))
+
+    def add_request(self, request: Request) -> None:
+        context = params.context_of(request, self._settings.priority_range)
+        tracked = Tracked(request, context, self._model, self._device)
+        if self._pool_job and not self._pool_job.is_done:
+            tracked.max_load_tokens = tracked.max_offload_tokens = 0
+        elif self._settings.access_mode == "read":
+            tracked.max_offload_tokens = 0
+        elif self._settings.access_mode == "write":
+            tracked.max_load_tokens = 0
+        self._requests[request.request_id] = tracked
+        self._never_allocated.add(tracked)
+        hints.apply_releases(self._ram, context)
+        self._tiers.prefetches.add(tracked, self._accounting.open(context))
+
+    def may_load(self, request: Request) -> bool:
+        return self._lookups.peek(self._requests[request.request_id])
+
+    def lookup(self, request: Request, device_tokens: int) -> tuple[int | None, bool]:
+        """The tokens to load, or None to be asked again, and whether it must wait for them."""
+        tracked = self._requests[request.request_id]
+        now = self._ram.now = self._clock()
+        if tracked.phase is Phase.LOADING:
+            # A load has failed, maybe another connector's. vLLM would count its reservation
+            # against a second load, for ever if the two don't fit together.
+            tracked.max_load_tokens = 0
+            self._accounting.load_failed(tracked.context)
+        # A failed load, or a reset of running requests, takes its blocks without another notice.
+        self._preempted(tracked)
+        if self._blocks.quarantined_blocks and self._starvation.steps_aside(tracked, now):
+            return None, False
+        tokens = self._lookups.answer(tracked, device_tokens, self._tiers.may_yet_help(tracked))
+        if tokens is None:
+            return None, False
+        if tokens and self._starvation.load_never_fits(tracked, now):
+            tokens = 0
+        hit = range(device_tokens, device_tokens + tokens)
+        if self._is_hybrid:
+            sighting = self._ram.preview(tracked.current_keys(), tracked.context)
+            self._points.choose(tracked, sighting.fork, self._stores.limit(tracked, sighting), hit)
+        return tokens, bool(hit) and not self._loads.fits_in_step(hit.start, hit.stop)
+
+    def allocated(self, request: Request, tables: Tables, load_tokens: int) -> None:
+        """Called when a request gets its blocks, and again when its load has ended."""
+        tracked = self._requests[request.request_id]
+        if tracked.phase in WITH_BLOCKS:
+            self._loads.forget(tracked.context)
+            return
+        tracked.enter(Phase.LOADING)
+        self._starvation.allocated(tracked)
+        lookup = self._lookups.take(tracked)
+        if tracked in self._never_allocated:
+            self._started(tracked, lookup, load_tokens)
+        self._stores.begin(tracked, self._ram.touch(tracked.current_keys(), tracked.context))
+        if load_tokens:
+            start = lookup.device_tokens
+            self._loads.start(tracked, tables, start, start + load_tokens)
+        self._tiers.allocated(tracked)
+
+    def _started(self, tracked: Tracked, lookup: Lookup, load_tokens: int) -> None:
+        self._never_allocated.remove(tracked)
+        self._tiers.prefetches.note_setbacks(tracked.context)
+        start = Start(
+            tracked.current_keys(),
+            tracked.request.num_prompt_tokens,
+            lookup.device_tokens,
+            lookup.device_tokens + load_tokens,
+            lookup.expected_tokens,
+            tracked.loadable_tokens(lookup.device_tokens),
+        )
+        self._accounting.started(tracked.context, start)
+        if self._recorder:
+            self._recorder.started(tracked, self._ram.now)
+
+    def _preempted(self, tracked: Tracked) -> None:
+        if tracked.phase in WITH_BLOCKS:
+            self._lose_blocks(tracked, Phase.PREEMPTED)
+            self._tiers.preempted(tracked)
+            self._ram.request_preempted(tracked.context)
+
+    def _lose_blocks(self, tracked: Tracked, phase: Phase) -> None:
+        tracked.enter(phase)
+        self._stores.end(tracked)
+        self._loads.forget(tracked.context)
+        self._blocks.watch_owned(tracked.context)
+
+    def plan_step(self, step: Step) -> Orders:
+        now = self._ram.now = self._clock()
+        scheduled = step.num_scheduled_tokens
+        self._note_preemptions(step)
+        if not scheduled and self._blocks.quarantined_blocks:
+            self._starvation.nothing_ran(self._requests.values(), now)
+        self._ram.step()
+        self._tiers.before_stores()
+        for new in step.scheduled_new_reqs:
+            tracked = self._requests[new.req_id]
+            tracked.enter(Phase.RUNNING)
+            self._accounting.ran(tracked.context, new.num_computed_tokens)
+        self._stores.plan_step(scheduled)
+        loads, stores = self._loads.take_orders(), self._store_jobs.take_orders()
+        tier_orders, weights_may_differ = self._tiers.plan_step(step, self._points.chosen)
+        only_waits = not scheduled and self._all_wait()
+        if not (loads or stores or tier_orders or weights_may_differ or only_waits):
+            return NO_ORDERS
+        return Orders(loads, stores, tier_orders, weights_may_differ, only_waits)
+
+    def _note_preemptions(self, step: Step) -> None:
+        for request_id in sorted(step.preempted_req_ids or ()):
+            tracked = self._requests.get(request_id)
+            if tracked and tracked.request.status.name == "PREEMPTED":
+                self._preempted(tracked)
+                if self._withdrawn:
+                    self._withdrawn.preempted(tracked.request)
+        if self._withdrawn:
+            self._withdrawn.note_step(step)
+
+    def _all_wait(self) -> bool:
+        requests = self._requests.values()
+        return bool(requests) and all(tracked.phase is not Phase.RUNNING for tracked in requests)
+
+    def record(self, reports: Reports) -> None:
+        self._ram.now = self._clock()
+        self._jobs.record(reports.reports)
+
+    def end_step(self) -> Sequence[Event]:
+        """Returns the step's KV events."""
+        self._blocks.postpone_reuse()
+        self._tiers.end_step(self._clock)
+        return self._events.take() if self._events else ()
+
+    def hits_by_tier(self, request: Request) -> dict[str, int]:
+        return self._accounting.hits_by_tier(self._requests[request.request_id].context)
+
+    def finish_request(self, request: Request, has_blocks: bool) -> dict[str, Any] | None:
+        """Returns the `kv_transfer_params` of its response."""
+        tracked = self._requests.pop(request.request_id, None)
+        if tracked is None:
+            return None
+        self._ram.now = self._clock()
+        stored_chunks = self._stores.finish(tracked, has_blocks)
+        hints.apply_retains(self._ram, tracked, stored_chunks)
+        if self._recorder:
+            self._recorder.finished(tracked)
+        self._lose_blocks(tracked, Phase.FINISHED)
+        self._never_allocated.discard(tracked)
+        self._lookups.take(tracked)
+        self._starvation.finished(tracked)
+        self._tiers.finished(tracked, stored_chunks, self._points.chosen(tracked))
+        self._points.forget(tracked)
+        if self._withdrawn:
+            self._withdrawn.finished(request)
+        self._ram.request_finished(tracked.context)
+        breakdown = self._accounting.close(tracked.context)
+        return params.explain(request, tracked.context, breakdown, self._settings.allow_explain)
+
+    def give_way(self) -> bool:
+        """The device is out of blocks. Returns whether some were freed for it."""
+        return self._blocks.watch_all()
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether steps are needed to send orders or fetch reports. Stuck jobs don't count."""
+        return bool(self._jobs.unfinished or self._store_jobs.has_planned or self._tiers.is_busy)
+
+    def take_metrics(self) -> dict[str, Any]:
+        self._gauges.update(self._blocks.quarantined_blocks)
+        return self._tally.take()
+
+    def reset(self) -> None:
+        self._gauges.update(self._blocks.quarantined_blocks)
+        self._ram.reset()
+        # Requests that keep their blocks hold KV from before the reset, and must not store it.
+        self._stores.end_all()
+        self._blocks.uncache_if_in_use()
+        self._tiers.reset(self._accounting)
+
+    def shutdown(self) -> None:
+        if self._recorder:
+            self._recorder.close()
+        self._ram.shutdown()
+
+
+class _PoolJob(Job):
+    def __init__(self) -> None:
+        self.is_done = False
+
+    def finish(self, success: bool) -> None:
+        self.is_done = True
+        logger.info("The KV pool is ready, and offloading begins.")
+
+
+def _open_ram(spec: OffloadingSpec, plan: PoolPlan, events: Events | None) -> Ram:
+    settings, frame_bytes = spec.settings, sum(plan.frame_bytes)
+    announcer = events and Announcer(events, "CPU")
+    cache = HostCache(
+        spec.layout,
+        plan.block_frames,
+        plan.frame_count,
+        find_policy(settings.eviction_policy, settings.cache_policy_module_path),
+        store_threshold=settings.store_threshold,
+        history_chunks=settings.max_tracker_size,
+        quotas={name: size // frame_bytes for name, size in settings.tenant_quotas.items()},
+        on_removal=announcer.removed if announcer else None,
+    )
+    return Ram(
+        cache,
+        spec.create_manager,
+        retained_share=settings.max_retained_share,
+        on_stored=announcer.stored_blocks if announcer else None,
+    )

@@ -1,1 +1,0 @@
-"""Storage tiers, as both halves of the connector use them."""

@@ -1,0 +1,94 @@
+"""As much of vLLM's scheduler objects as we use. A test checks each name against vLLM's own."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from enum import Enum
+from typing import Any, Protocol
+
+
+class Lora(Protocol):
+    lora_int_id: int
+    lora_name: str
+    lora_path: str
+
+
+class Request(Protocol):
+    request_id: str
+    status: Enum
+    kv_transfer_params: object
+    """Client input."""
+    kv_hints: Any
+    lora_request: Lora | None
+    prompt_embeds: object
+    resumable: bool
+    """Whether it is a streaming session, whose prompt grows."""
+    skip_reading_external_kv: bool
+    all_token_ids: Sequence[int]
+    block_hashes: list[bytes]
+    max_tokens: int
+    num_prompt_tokens: int
+    num_output_tokens: int
+    num_tokens: int
+    num_computed_tokens: int
+    num_in_flight_tokens: int
+    shared_prefix_boundary: int
+    """vLLM ends a prefill step here, and caches the window or state."""
+
+
+class Block(Protocol):
+    block_id: int
+    block_hash: bytes | None
+    ref_cnt: int
+    is_null: bool
+
+
+Tables = Sequence[Sequence[Block]]
+"""A request's blocks, for each of vLLM's groups."""
+
+
+class BlockPool(Protocol):
+    num_gpu_blocks: int
+    num_hash_lookahead_tokens: int
+
+    def get_num_free_blocks(self) -> int: ...
+    def get_cached_block(self, block_hash: bytes, groups: list[int], /) -> list[Block] | None: ...
+    def touch(self, blocks: Sequence[Block], /) -> None: ...
+    def free_blocks(self, blocks: Iterable[Block], /) -> None: ...
+    def unpin_blocks(self, blocks: Iterable[Block], on_reuse: Callable[[Block], None]) -> None: ...
+    def evict_blocks(self, block_ids: set[int]) -> None: ...
+
+
+class Coordinator(Protocol):
+    single_type_managers: Sequence[Any]
+
+    def get_blocks(self, request_id: str) -> Tables: ...
+
+
+class DeviceCache(Protocol):
+    """vLLM's `KVCacheManager`."""
+
+    block_pool: BlockPool
+    coordinator: Coordinator
+    enable_caching: bool
+
+    def get_num_cached_tokens(self, request: Request) -> int: ...
+
+
+class NewRequest(Protocol):
+    req_id: str
+    num_computed_tokens: int
+
+
+class RunningRequests(Protocol):
+    req_ids: list[str]
+    num_computed_tokens: list[int]
+
+
+class Step(Protocol):
+    """vLLM's `SchedulerOutput`."""
+
+    scheduled_new_reqs: Sequence[NewRequest]
+    scheduled_cached_reqs: RunningRequests
+    scheduled_spec_decode_tokens: Mapping[str, Sequence[int]]
+    num_scheduled_tokens: Mapping[str, int]
+    total_num_scheduled_tokens: int
+    preempted_req_ids: set[str] | None

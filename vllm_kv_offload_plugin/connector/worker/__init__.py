@@ -1,0 +1,1 @@
+"""The half in each worker. It moves that rank's bytes, and decides nothing."""

@@ -1,0 +1,78 @@
+"""What became of each token of a prompt: where it was found, or why it was computed."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import NamedTuple
+
+RAM = "0:primary"
+"""As vLLM's own connector names its first tier."""
+
+
+class Reason(StrEnum):
+    NEVER_SEEN = "never_seen"
+    EVICTED = "evicted"
+    DECLINED = "declined"
+    NO_RESUME_POINT = "no_resume_point"
+    TOO_SLOW = "too_slow"
+    TIER_FAULT = "tier_fault"
+    REQUEST_LIMIT = "request_limit"
+    LAST_CHUNK = "last_chunk"
+
+
+class Stretch(NamedTuple):
+    """A reason that holds for the tokens below `end` that no earlier reason has explained."""
+
+    reason: Reason
+    end: int
+
+
+@dataclass(slots=True)
+class Breakdown:
+    """The tokens in `device`, `hits` and `misses` add up to the prompt's."""
+
+    device: int = 0
+    hits: dict[str, int] = field(default_factory=dict)
+    """By tier."""
+    misses: dict[Reason, int] = field(default_factory=dict)
+    is_final: bool = False
+    """It is from the request's first step on."""
+    reads: list[tuple[str, range]] = field(default_factory=list)
+    """Tokens that were ordered from a tier while the request waited, by the tier's label."""
+    setbacks: list[Stretch] = field(default_factory=list)
+    """What went wrong while it waited."""
+
+    def note(self, reason: Reason, end: int) -> None:
+        """If tokens below `end` are missed, this is why. An earlier note goes first."""
+        self.setbacks.append(Stretch(reason, end))
+
+    def credit_hits(self, device_hit: int, hit: int) -> None:
+        self.device = device_hit
+        for label, read in self.reads:
+            if tokens := len(range(max(read.start, device_hit), min(read.stop, hit))):
+                self.hits[label] = self.hits.get(label, 0) + tokens
+        if from_ram := hit - device_hit - sum(self.hits.values()):
+            self.hits[RAM] = from_ram
+
+    def credit_device(self, computed: int) -> None:
+        """Correct the misses, once vLLM says that the request starts with `computed` tokens.
+
+        Say we loaded nothing, and counted 500 tokens as missed, but another connector loaded 400
+        of them. Those move from the first misses to `device`.
+        """
+        surplus = computed - self.device - sum(self.hits.values())
+        while surplus > 0 and self.misses:
+            reason, tokens = next(iter(self.misses.items()))
+            taken = min(tokens, surplus)
+            self.device += taken
+            surplus -= taken
+            self.misses[reason] -= taken
+            if taken == tokens:
+                del self.misses[reason]
+
+    def for_client(self) -> dict[str, object]:
+        return {
+            "prompt_tokens": self.device + sum(self.hits.values()) + sum(self.misses.values()),
+            "device_hit_tokens": self.device,
+            "hit_tokens": dict(self.hits),
+            "missed_tokens": {reason.value: tokens for reason, tokens in self.misses.items()},
+        }

@@ -1,0 +1,53 @@
+"""Reports the pool's size and use."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from ..cache.ram import Ram, Usage
+from ..sizes import format_size
+from . import metrics
+from .breakdown import RAM
+
+_EVICTIONS = [metrics.series(metrics.EVICTIONS, ever_used) for ever_used in ("false", "true")]
+
+
+class PoolGauges:
+    def __init__(self, ram: Ram, tally: metrics.Tally, frame_bytes: int) -> None:
+        """`frame_bytes` is over all ranks."""
+        self._ram = ram
+        self._tally = tally
+        self._frame_bytes = frame_bytes
+        self._usage: Usage | None = None
+        layout, size, tokens = ram.layout, ram.total_frames * frame_bytes, ram.capacity_tokens
+        tally.set(metrics.CAPACITY_BYTES, size)
+        tally.set(metrics.CAPACITY_TOKENS, tokens)
+        chunks = tokens // layout.chunk_tokens
+        blocks = layout.chunk_tokens // max(group.block_tokens for group in layout.groups)
+        tally.set(metrics.series(metrics.CONFIG_INFO, RAM, chunks, blocks, size, tokens), 1)
+        for name in _EVICTIONS:
+            tally.add(name, 0)
+
+    def summary(self, handlers: Iterable[str], policy: str) -> str:
+        ram, layout = self._ram, self._ram.layout
+        kinds = Counter((group.kind.value, group.block_tokens) for group in layout.groups)
+        groups = (f"{n} x {kind} ({size}-token blocks)" for (kind, size), n in kinds.items())
+        return (
+            f"KV offloading: {format_size(ram.total_frames * self._frame_bytes)} of RAM holds up "
+            f"to {ram.capacity_tokens} tokens, in chunks of {layout.chunk_tokens}. Groups: "
+            f"{', '.join(groups)}. Handler: {', '.join(sorted(handlers))}. Eviction: {policy}."
+        )
+
+    def update(self, quarantined_blocks: int) -> None:
+        """Called in every step, of which most change nothing."""
+        ram, tally = self._ram, self._tally
+        tally.set(metrics.QUARANTINED_BLOCKS, quarantined_blocks)
+        if evictions := ram.take_evictions():
+            for name, chunks in zip(_EVICTIONS, evictions, strict=True):
+                tally.add(name, chunks)
+        if (usage := ram.usage()) == self._usage:
+            return
+        self._usage = usage
+        tokens = usage.resident_chunks * ram.layout.chunk_tokens
+        tally.set(metrics.USED_BYTES, usage.used_frames * self._frame_bytes)
+        tally.set(metrics.USED_TOKENS, min(tokens, ram.capacity_tokens))
+        tally.set(metrics.QUARANTINED_BYTES, usage.quarantined_frames * self._frame_bytes)

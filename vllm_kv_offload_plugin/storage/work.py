@@ -1,0 +1,85 @@
+"""The plain data in which work for a tier is ordered and reported."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import NamedTuple
+
+# A read is split into jobs, which run side by side, and of which the first can be used alone.
+READ_JOB_BYTES = 16 << 20
+
+
+class Lane(Enum):
+    """Each has its own threads, so that no job queues behind one of another lane."""
+
+    PROBE = "probe"
+    READ = "read"
+    WRITE = "write"
+
+
+class Adapter(NamedTuple):
+    """A LoRA adapter."""
+
+    int_id: int
+    path: str
+
+
+class Part(NamedTuple):
+    """Consecutive blocks of one group, and their frames in the pool."""
+
+    group: int
+    blocks: range
+    frames: Sequence[int]
+    extent: range
+    """All the blocks that were cut into records together."""
+
+
+RecordName = tuple[int, int, int, bytes]
+"""A group, a record's first block and its end, and the key of its last chunk."""
+
+
+class Search(NamedTuple):
+    """What a probe asks about a request, in chunks."""
+
+    chunks: int
+    dense_from: int
+    """RAM has the attention KV up to here."""
+    wanted: range
+    """The ends that would lengthen its hit."""
+    request_tokens: int
+
+
+class Holdings(NamedTuple):
+    """How much of a request a tier has, in chunks."""
+
+    dense_end: int
+    """How far the full-attention groups reach."""
+    points: frozenset[int] | None
+    """Ends for which the other groups have their windows and states. None if there are none."""
+
+    def shared_with(self, other: "Holdings") -> "Holdings":
+        points = self.points if other.points is None else other.points
+        if self.points is not None and points is not None:
+            points &= self.points
+        return Holdings(min(self.dense_end, other.dense_end), points)
+
+    def end(self, limit: int) -> int:
+        """The last chunk boundary up to `limit` from which the request could resume."""
+        reach = min(self.dense_end, limit)
+        if self.points is None:
+            return reach
+        return max((point for point in self.points if point <= reach), default=0)
+
+
+@dataclass(slots=True)
+class Progress:
+    """Shared between a job's thread and the one that reports on it."""
+
+    size: int = 0
+    blocks: int = 0
+    """How many of a read's first blocks are verified."""
+    bad_records: int = 0
+    dropped_records: int = 0
+    missing: Sequence[int] = ()
+    """The positions of an audit's records that the tier lacks."""
+    usage: tuple[int, int] | None = None

@@ -1,0 +1,207 @@
+"""Fills RAM from the tiers while a request queues: probe, wait for room, read."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import reduce
+
+from ..cache.context import Purpose, ReqContext
+from ..cache.costs import Rate, is_load_too_slow
+from ..cache.lookup import Answer, longest_expected
+from ..cache.ram import Ram
+from ..observe.breakdown import Breakdown, Reason
+from ..storage.work import Holdings, Search
+from .link import TierJob, TierLink
+from .reads import Reads
+from .request import TierRequest
+from .tasks import Probe
+
+# Queued requests may take this share of RAM. The rest is for those that run.
+_QUEUED_SHARE = 0.5
+
+
+@dataclass(eq=False, slots=True)
+class _Prefetch:
+    request: TierRequest
+    breakdown: Breakdown
+    tiers: list[TierLink]
+    limit: int = 0
+    """The longest hit that it may have, in chunks."""
+    unanswered: set[TierLink] = field(default_factory=set)
+    """The tiers whose answers to its probe it still waits for."""
+    holdings: dict[TierLink, Holdings] = field(default_factory=dict)
+    held_frames: int = 0
+    has_fault: bool = False
+    """Whether a tier has failed to say what it has."""
+
+    @property
+    def best_end(self) -> int:
+        return max((held.end(self.limit) for held in self.holdings.values()), default=0)
+
+
+class Prefetches:
+    def __init__(
+        self, tiers: Sequence[TierLink], ram: Ram, reads: Reads, prefill_rate: Rate | None
+    ) -> None:
+        """With a `prefill_rate`, a read that is clearly slower than computing is left out."""
+        self._tiers = tiers
+        self._ram = ram
+        self._reads = reads
+        self._prefill_rate = prefill_rate
+        self._layout = ram.layout
+        self._all: dict[ReqContext, _Prefetch] = {}
+        self._unprobed: dict[_Prefetch, None] = {}
+        self._awaiting_room: dict[_Prefetch, None] = {}
+        self._held_frames = 0
+
+    def add(self, request: TierRequest, breakdown: Breakdown) -> None:
+        tiers = [tier for tier in self._tiers if request.may_load_from(tier.traits.locality)]
+        if self._tiers and not tiers:
+            breakdown.note(Reason.REQUEST_LIMIT, request.length)
+        if tiers and request.loadable_tokens():
+            prefetch = self._all[request.context] = _Prefetch(request, breakdown, tiers)
+            self._unprobed[prefetch] = None
+
+    def remove(self, context: ReqContext) -> None:
+        """The request has its blocks, or has ended. Reads under way still fill RAM."""
+        if prefetch := self._all.pop(context, None):
+            self._settle(prefetch)
+            self._held_frames -= prefetch.held_frames
+            self._ram.let_go(context, Purpose.TIER_READ)
+
+    def remove_all(self) -> list[TierRequest]:
+        requests = [prefetch.request for prefetch in self._all.values()]
+        for request in requests:
+            self.remove(request.context)
+        return requests
+
+    def note_setbacks(self, context: ReqContext) -> None:
+        """The request goes on now. Say why it gets no more from the tiers."""
+        if (prefetch := self._all.get(context)) is None:
+            return
+        if prefetch in self._awaiting_room:
+            self._note(prefetch, Reason.TOO_SLOW, prefetch.best_end)
+        elif prefetch.unanswered:
+            self._note(prefetch, Reason.TOO_SLOW, prefetch.limit)
+        if len({group.is_sparse for group in self._layout.groups}) > 1:
+            reach = max((held.dense_end for held in prefetch.holdings.values()), default=0)
+            if reach > prefetch.best_end:
+                self._note(prefetch, Reason.NO_RESUME_POINT, reach)
+        if prefetch.has_fault:
+            self._note(prefetch, Reason.TIER_FAULT, prefetch.limit)
+
+    def _note(self, prefetch: _Prefetch, reason: Reason, chunks: int) -> None:
+        prefetch.breakdown.note(reason, chunks * self._layout.chunk_tokens)
+
+    def is_undecided(self, context: ReqContext) -> bool:
+        """Whether a tier may yet help. Once reads are sent, RAM's own answer says so."""
+        prefetch = self._all.get(context)
+        if prefetch is None:
+            return False
+        if prefetch in self._unprobed:
+            self._probe(prefetch)
+        return bool(prefetch.unanswered) or prefetch in self._awaiting_room
+
+    def plan_step(self) -> None:
+        for prefetch in list(self._unprobed):
+            self._probe(prefetch)
+        while self._awaiting_room and self._read(next(iter(self._awaiting_room))):
+            pass
+
+    def _settle(self, prefetch: _Prefetch) -> None:
+        prefetch.unanswered = set()
+        self._unprobed.pop(prefetch, None)
+        self._awaiting_room.pop(prefetch, None)
+
+    def _in_ram(self, prefetch: _Prefetch) -> tuple[int, int]:
+        """In chunks: how far the request can resume, and how far its attention KV reaches."""
+        request, layout, size = prefetch.request, self._layout, self._layout.chunk_tokens
+        keys = request.current_keys()
+        answers = self._ram.tier_answers(keys, request.context, Purpose.TIER_READ)
+        dense_end = len(keys)
+        for group in (group for group in layout.groups if not group.is_sparse):
+            blocks = (answers[group.index] + bytes([Answer.MISS])).index(Answer.MISS)
+            dense_end = min(dense_end, blocks * group.block_tokens // size)
+        hit = longest_expected(layout, answers, 0, prefetch.limit * size, request.length)
+        return hit // size, dense_end
+
+    def _probe(self, prefetch: _Prefetch) -> None:
+        request = prefetch.request
+        keys = request.current_keys()
+        loadable = min(request.loadable_tokens() // self._layout.chunk_tokens, len(keys))
+        prefetch.limit = min(loadable, self._ram.admit_read(keys, request.context))
+        self._settle(prefetch)
+        hit, dense_end = self._in_ram(prefetch)
+        if hit >= prefetch.limit:
+            return
+        prefetch.unanswered = set(prefetch.tiers)
+        wanted = range(hit + 1, prefetch.limit + 1)
+        task = Probe(Search(len(keys), dense_end, wanted, request.length))
+        for tier in prefetch.tiers:
+            job = _ProbeJob(tier, self, request.context, prefetch.unanswered)
+            tier.send(job, keys, request.adapter, task)
+
+    def probed(
+        self, context: ReqContext, asked: set[TierLink], tier: TierLink, holdings: Holdings | None
+    ) -> None:
+        prefetch = self._all.get(context)
+        if not prefetch or prefetch.unanswered is not asked:  # It has gone on without this answer.
+            return
+        asked.remove(tier)
+        if holdings is not None:
+            prefetch.holdings[tier] = holdings
+        else:
+            prefetch.has_fault = True
+        if asked:
+            # Slower tiers need not be waited for if the faster ones have everything.
+            first = min(tier.traits.position for tier in asked)
+            faster = [h for tier, h in prefetch.holdings.items() if tier.traits.position < first]
+            if max((held.end(prefetch.limit) for held in faster), default=0) < prefetch.limit:
+                return
+        self._settle(prefetch)
+        if prefetch.best_end > self._in_ram(prefetch)[0]:
+            self._awaiting_room[prefetch] = None
+
+    def _read(self, prefetch: _Prefetch) -> bool:
+        """Send the reads, or drop the idea. Returns False if they must wait for room."""
+        ram, request = self._ram, prefetch.request
+        keys, size, end = request.current_keys(), self._layout.chunk_tokens, prefetch.best_end
+        frames = ram.frames_to_hold(keys, end)
+        if self._held_frames and self._held_frames + frames > ram.total_frames * _QUEUED_SHARE:
+            return False
+        if not ram.has_room_to_hold(frames):
+            return False
+        self._settle(prefetch)
+        hit, dense_end = self._in_ram(prefetch)
+        on_device = request.device_hit() // size
+        gain = range(max(hit, on_device) * size, end * size)
+        if not gain:
+            return True
+        holdings = [(t, prefetch.holdings[t]) for t in self._tiers if t in prefetch.holdings]
+        portions = self._reads.divide(holdings, max(dense_end, on_device), end, request.length)
+        reads = [(portion.tier.read_rate, self._reads.frames(portion)) for portion in portions]
+        if self._prefill_rate and is_load_too_slow(reads, self._prefill_rate, len(gain), ram.now):
+            self._note(prefetch, Reason.TOO_SLOW, end)
+            return True
+        ram.hold(keys, end, request.context, Purpose.TIER_READ)
+        prefetch.held_frames = frames
+        self._held_frames += frames
+        prefetch.breakdown.reads = self._reads.sources(portions, gain)
+        self._reads.send(request, portions, prefetch.breakdown, end)
+        return True
+
+
+class _ProbeJob(TierJob):
+    def __init__(
+        self, tier: TierLink, prefetches: Prefetches, context: ReqContext, asked: set[TierLink]
+    ) -> None:
+        super().__init__(tier)
+        self._prefetches = prefetches
+        self._context, self._asked = context, asked
+
+    def finish(self, success: bool) -> None:
+        self.tier.ended(self, success, None)
+        found = [detail.holdings for detail in self.details if detail.holdings is not None]
+        on_all_ranks = None
+        if success and found and len(found) == len(self.details):
+            on_all_ranks = reduce(Holdings.shared_with, found)
+        self._prefetches.probed(self._context, self._asked, self.tier, on_all_ranks)

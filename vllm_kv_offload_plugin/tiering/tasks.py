@@ -1,0 +1,92 @@
+"""What the scheduler half asks of a tier, and what each worker answers."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Container
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
+
+from ..cache.keys import Keys
+from ..storage.work import Adapter, Holdings, Lane, Part, Progress, RecordName, Search
+
+if TYPE_CHECKING:
+    from ..storage.access import TierAccess
+
+
+class Task(ABC):
+    """The workers' part of a job. It is pickled, and runs on one of a tier's threads."""
+
+    lane: ClassVar[Lane]
+
+    @abstractmethod
+    def run(self, tier: TierAccess) -> Holdings | None: ...
+
+    def concerns(self, groups: Container[int]) -> bool:
+        """Whether a worker with layers of only these groups has anything to do."""
+        return True
+
+    def give_up(self, progress: Progress) -> None:  # noqa: B027
+        """Instead of `run`, on a worker that can't name the request's records."""
+
+
+@dataclass
+class Probe(Task):
+    lane = Lane.PROBE
+    search: Search
+
+    def run(self, tier: TierAccess) -> Holdings:
+        return tier.probe(self.search)
+
+
+@dataclass
+class Read(Task):
+    lane = Lane.READ
+    part: Part
+
+    def run(self, tier: TierAccess) -> None:
+        tier.read(self.part)
+
+    def concerns(self, groups: Container[int]) -> bool:
+        return self.part.group in groups
+
+
+@dataclass
+class Write(Task):
+    lane = Lane.WRITE
+    parts: list[Part]
+    used_ns: int
+
+    def run(self, tier: TierAccess) -> None:
+        tier.write(self.parts, self.used_ns)
+
+    def give_up(self, progress: Progress) -> None:
+        progress.dropped_records = 1
+
+
+@dataclass
+class Audit(Task):
+    lane = Lane.READ
+    names: list[RecordName]
+
+    def run(self, tier: TierAccess) -> None:
+        tier.find_missing(self.names)
+
+    def give_up(self, progress: Progress) -> None:
+        progress.missing = range(len(self.names))
+
+
+class TierOrder(NamedTuple):
+    job_id: int
+    tier: int
+    keys: Keys
+    adapter: Adapter | None
+    task: Task
+
+
+class TierDetail(NamedTuple):
+    """From a worker that took part. The others have no say in the result."""
+
+    progress: Progress
+    holdings: Holdings | None
+    is_up: bool
