@@ -4,7 +4,6 @@ import random
 
 from vllm.v1.request import RequestStatus
 
-from vllm_kv_offload_plugin.connector.scheduler.phases import Phase
 from vllm_kv_offload_plugin.connector.vllm import compat
 
 from ..cache.invariants import unresumable_runs
@@ -181,6 +180,6 @@ def state_of(world, request):
         return "storing" if storing else "running"
     if request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
         return "loading"
-    if tracked.phase in (Phase.PROBING, Phase.READING):
+    if (lookup := half._lookups._latest.get(tracked)) and lookup.deferred_since is not None:
         return "deferred"
     return "preempted" if request.status == RequestStatus.PREEMPTED else "queued"
