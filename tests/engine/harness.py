@@ -14,6 +14,7 @@ from urllib.error import URLError
 from urllib.request import Request, urlopen
 
 import psutil
+import pytest
 
 from ..servers import free_port, wait_until
 
@@ -45,6 +46,9 @@ class Overwriter:
         from vllm.distributed.kv_transfer import get_kv_transfer_group
 
         return get_kv_transfer_group().get_handshake_metadata().handler
+
+    def schedules_ahead(self):
+        return self.vllm_config.scheduler_config.async_scheduling
 
     def change_one_weight(self):
         name = "model.layers.0.self_attn.qkv_proj.weight"
@@ -79,10 +83,17 @@ def transfer_config(**settings):
 
 
 class Engine:
-    def __init__(self, llm):
+    def __init__(self, llm, lora=None, image=None, **sampling):
         self.llm = llm
+        self.lora = lora
+        self.image = image
+        self.sampling = sampling
 
-    def ask_all(self, prompts, output_tokens=8, **params):
+    def using(self, **options):
+        """The same engine, for requests with this `lora`, `image` or sampling parameters."""
+        return Engine(self.llm, **options)
+
+    def generate(self, prompts, output_tokens=8, **params):
         from vllm import SamplingParams
 
         sampling = SamplingParams(
@@ -91,9 +102,14 @@ class Engine:
             ignore_eos=True,
             detokenize=False,
             extra_args={"kv_transfer_params": params} if params else None,
+            **self.sampling,
         )
-        inputs = [{"prompt_token_ids": tokens} for tokens in prompts]
-        outputs = self.llm.generate(inputs, sampling, use_tqdm=False)
+        media = {"multi_modal_data": {"image": self.image}} if self.image else {}
+        inputs = [{"prompt_token_ids": tokens, **media} for tokens in prompts]
+        return self.llm.generate(inputs, sampling, lora_request=self.lora, use_tqdm=False)
+
+    def ask_all(self, prompts, output_tokens=8, **params):
+        outputs = self.generate(prompts, output_tokens, **params)
         return [Answer(list(o.outputs[0].token_ids), o.num_cached_tokens) for o in outputs]
 
     def ask(self, tokens, output_tokens=8, **params):
@@ -146,7 +162,11 @@ def engine(model, config=None, **args):
     from vllm import LLM
 
     config = transfer_config() if config is None else config or None
-    llm = LLM(str(model), kv_transfer_config=config, disable_log_stats=False, **_ENGINE_ARGS | args)
+    args = _ENGINE_ARGS | args
+    with pytest.MonkeyPatch.context() as patch:
+        if args.get("async_scheduling"):
+            patch.setenv("TORCH_CPU_PLATFORM_ASYNC", "1")
+        llm = LLM(str(model), kv_transfer_config=config, disable_log_stats=False, **args)
     try:
         yield Engine(llm)
     finally:
@@ -154,13 +174,19 @@ def engine(model, config=None, **args):
 
 
 class Server:
-    def __init__(self, port, log):
+    def __init__(self, port, log, headers=None):
+        self.port = port
         self.url = f"http://127.0.0.1:{port}"
         self.log = log
+        self.headers = {"Content-Type": "application/json", **(headers or {})}
+
+    def replica(self, rank):
+        """The same server, for completions that go to one data-parallel replica."""
+        return Server(self.port, self.log, {"X-data-parallel-rank": str(rank)})
 
     def post(self, path, body=None):
         data = json.dumps(body or {}).encode()
-        request = Request(self.url + path, data, {"Content-Type": "application/json"})
+        request = Request(self.url + path, data, self.headers)
         with urlopen(request, timeout=120) as response:
             return json.loads(response.read() or "null")
 
@@ -197,7 +223,7 @@ def server(model, config, log, **args):
     env = os.environ | {
         "VLLM_SERVER_DEV_MODE": "1",
         "VLLM_LOG_STATS_INTERVAL": "1",
-        "PYTHONPATH": str(_ROOT),
+        "PYTHONPATH": os.pathsep.join(map(str, [_ROOT, _ROOT / "examples/cpu-platform"])),
     }
     with log.open("w") as output:
         process = subprocess.Popen(

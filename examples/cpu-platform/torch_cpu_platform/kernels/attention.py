@@ -50,3 +50,14 @@ def cpu_attention_with_kv_cache(
             scale=scale,
             enable_gqa=True,
         )[0].transpose(0, 1)
+
+
+@kernel
+def mla_decode_kvcache(output, query, cache, scale, block_table, seq_lens):
+    """The cache is [block, token in block, latent + rope]. The latent part is the value too."""
+    block_size = cache.shape[1]
+    for row, length in enumerate(seq_lens.tolist()):
+        position = torch.arange(length)
+        keys = cache[block_table[row, position // block_size].long(), position % block_size].float()
+        weights = (query[row].float() @ keys.T * scale).softmax(dim=-1)
+        output[row] = weights @ keys[:, : output.shape[-1]]

@@ -56,7 +56,7 @@ def combine_sampled_and_draft_tokens_cpu(
     input_ids, idx_mapping, last_sampled, query_start_loc, seq_lens, prefill_len,
     draft_tokens, cu_num_logits, num_logits, num_new_sampled,
 ):  # fmt: skip
-    assert num_logits == len(idx_mapping), "speculative decoding is not covered"
+    assert num_logits == len(idx_mapping), "drafts are put in by the runner"
     for row, state, _, end in _spans(idx_mapping, query_start_loc):
         if seq_lens[row] > prefill_len[state]:
             input_ids[end - 1] = last_sampled[state].item()
@@ -80,3 +80,13 @@ def post_update_cpu(
         if query_start_loc is not None:
             computed[state] += query_start_loc[row + 1] - query_start_loc[row]
         computed[state] -= num_rejected[row]
+
+
+@kernel
+def get_prompt_logprobs_token_ids_cpu(num_tokens, query_start_loc, idx_mapping, computed, all_ids):
+    """The token that follows each of the step's tokens."""
+    following = torch.zeros(num_tokens, dtype=torch.int64)
+    for _, state, start, end in _spans(idx_mapping, query_start_loc):
+        known = all_ids[state, int(computed[state]) + 1 :][: end - start]
+        following[start : start + len(known)] = known
+    return following

@@ -33,3 +33,19 @@ def cpu_topp_sampling(logits, p):
 def cpu_topk_topp_sampling(logits, k, p):
     cpu_topk_sampling(logits, k)
     cpu_topp_sampling(logits, p)
+
+
+@kernel
+def apply_logit_bias_cpu(
+    logits, idx_mapping, positions, num_allowed, allowed, num_biased, biased, biases, min_lens,
+    num_stops, restores, stops, restores_any,
+):  # fmt: skip
+    assert not restores_any, "min_tokens with structured outputs is not covered"
+    for row, state, position in zip(logits, idx_mapping.tolist(), positions.tolist(), strict=True):
+        if count := int(num_allowed[state]):
+            is_barred = torch.ones_like(row, dtype=torch.bool)
+            is_barred[allowed[state, :count]] = False
+            row[is_barred] = -torch.inf
+        row[biased[state, : num_biased[state]]] += biases[state, : num_biased[state]]
+        if position + 1 < min_lens[state]:
+            row[stops[state, : num_stops[state]]] = -torch.inf
