@@ -36,3 +36,12 @@ def test_last_token_pooling_reloads(embedder):
             assert cached == 0
             llm.wipe_device()
             assert embed(llm, tokens) == (pytest.approx(cold, abs=1e-4), loaded)
+
+
+def test_mean_pooling_loads_nothing_and_gives_the_same_vector(embedder):
+    """The mean needs every token's hidden state, which no KV cache holds."""
+    tokens = prompt(1025, "mean")
+    with embedder("MEAN") as llm:
+        cold, _ = embed(llm, tokens)
+        llm.wipe_device()
+        assert embed(llm, tokens) == (pytest.approx(cold, abs=1e-6), 0)
