@@ -95,9 +95,12 @@ def test_answer_with_accepted_and_rejected_drafts_reloads(llm):
 
     first, before = prompt(200, "turn"), drafts()
     # Out of so few tokens, even a random model repeats itself.
-    answer = llm.using(allowed_token_ids=[5, 6, 7]).ask(first, 184).tokens
+    repetitive = llm.using(allowed_token_ids=[5, 6, 7])
+    answer = repetitive.ask(first, 184).tokens
     drafted, accepted = (now - then for now, then in zip(drafts(), before, strict=True))
     assert 20 < accepted < drafted - 20
+    for n in range(170, 184):  # A request for one token accepts no draft.
+        assert repetitive.ask(first + answer[:n], 1, max_offload_tokens=0).tokens == [answer[n]]
 
     second = [first + answer + prompt(20, "question")]
     llm.wipe_device()
@@ -108,6 +111,15 @@ def test_answer_with_accepted_and_rejected_drafts_reloads(llm):
     assert (cold.num_cached_tokens, warm.num_cached_tokens) == (0, 352)
     assert warm.outputs[0].token_ids == cold.outputs[0].token_ids
     assert_close(warm.outputs[0].logprobs, cold.outputs[0].logprobs)
+
+
+def test_biased_answer_is_the_same_after_a_reload(llm):
+    tokens = prompt(300, "bias")
+    biased = llm.using(logit_bias={9: 100}, stop_token_ids=[9], min_tokens=5)
+    cold = biased.ask(tokens)
+    assert (cold.tokens.index(9), len(cold.tokens), cold.cached) == (5, 6, 0)
+    llm.wipe_device()
+    assert biased.ask(tokens) == (cold.tokens, 288)
 
 
 def test_prompt_logprobs_load_nothing_but_store(llm):
