@@ -113,15 +113,6 @@ def test_answer_with_accepted_and_rejected_drafts_reloads(llm):
     assert_close(warm.outputs[0].logprobs, cold.outputs[0].logprobs)
 
 
-def test_biased_answer_is_the_same_after_a_reload(llm):
-    tokens = prompt(300, "bias")
-    biased = llm.using(logit_bias={9: 100}, stop_token_ids=[9], min_tokens=5)
-    cold = biased.ask(tokens)
-    assert (cold.tokens.index(9), len(cold.tokens), cold.cached) == (5, 6, 0)
-    llm.wipe_device()
-    assert biased.ask(tokens) == (cold.tokens, 288)
-
-
 def test_prompt_logprobs_load_nothing_but_store(llm):
     tokens = prompt(300, "prompt logprobs")
     scoring = llm.using(prompt_logprobs=0)

@@ -52,3 +52,12 @@ def test_logprobs_after_a_reload_are_equal_to_the_last_bit(llm):
     cold = run(loaded=0)
     assert [len(step) for step in cold] == [5] * 8
     assert run(loaded=288) == cold
+
+
+def test_biased_answer_is_the_same_after_a_reload(llm):
+    tokens = prompt(300, "bias")
+    biased = llm.using(logit_bias={9: 100}, stop_token_ids=[9], min_tokens=5)
+    cold = biased.ask(tokens)
+    assert (cold.tokens.index(9), len(cold.tokens), cold.cached) == (5, 6, 0)
+    llm.wipe_device()
+    assert biased.ask(tokens) == (cold.tokens, 288)
