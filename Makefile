@@ -26,7 +26,7 @@ serve: $(ENV)
 	PATH="$(abspath $(BIN)):$$PATH" examples/serve.sh
 
 test: $(ENV) $(OLD_ENV) servers
-	$(OLD_BIN)/$(PYTEST) tests/connector tests/simulation tests/engine/test_reload.py \
+	$(OLD_BIN)/$(PYTEST) tests/connector tests/simulation tests/layouts tests/engine/test_reload.py \
 		-k 'not fails_without and (not test_reload or mamba)'
 	$(BIN)/$(PYTEST)
 
@@ -38,6 +38,7 @@ lint: $(ENV)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/deptry vllm_kv_offload_plugin
 
 soak: $(ENV)
 	$(BIN)/python -m tests.simulation --seeds 20000

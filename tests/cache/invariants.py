@@ -34,7 +34,7 @@ def check_cache(cache):
         paid_for = [run for run in runs if run.account == account.number]
         assert account.used == sum(shelf.held_frames for run in paid_for for shelf in run.shelves)
     assert all(run.resident for run in index._superseded)
-    assert index.used_chunks == sum(run.length for run in runs if run.users)
+    assert index.leased_chunks == sum(run.resident for run in runs if run.users)
     assert index.known_chunks == sum(run.length for run in runs)
     assert index.resident_chunks == sum(run.resident for run in runs)
 

@@ -1,5 +1,10 @@
+from vllm_kv_offload_plugin import OffloadingManager
 from vllm_kv_offload_plugin.cache.policies import ArcPolicy, HazardPolicy, LruPolicy
-from vllm_kv_offload_plugin.testing import PolicyContract
+from vllm_kv_offload_plugin.testing import ManagerContract, PolicyContract
+
+
+class TestManager(ManagerContract):
+    manager_class = OffloadingManager
 
 
 class TestHazard(PolicyContract):

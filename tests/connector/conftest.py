@@ -6,7 +6,7 @@ from ..simulation.run import finish
 from ..simulation.scenario import Group, Scenario
 from ..simulation.world import World
 
-_SPANS = {"window": 13, "chunked": 16}
+_SPANS = {"window": 13, "drafter": 13, "chunked": 16}
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ from vllm_kv_offload_plugin.connector.vllm.setup import usable_tiers
 from ..simulation.copies import NEVER
 from ..simulation.model import Script
 from ..simulation.scenario import LOOKUP_TIMEOUT_S, TRANSFER_TIMEOUT_S, Group
+from ..simulation.tiers import SimulatedTier
 from .scripts import ask, next_turn, text
 
 MODELS = [("full",), ("window", "full"), ("chunked", "full"), ("mamba", "full"), ("mamba",)]
@@ -303,3 +304,53 @@ def test_a_read_that_ends_late_lands_in_no_other_prompts_frames(start):
     world.timeline.pass_time(NEVER)
     # The stand-in model checks every page that is loaded.
     assert [world.serve(ask(81, seed), kv_load_tiers=[]) for seed in (6, 5, 4)] == [80, 80, 16]
+
+
+@pytest.mark.parametrize("params", [{"max_offload_tokens": 0}, {}])
+def test_running_requests_that_store_nothing_take_no_room_from_a_tier_hit(start, params):
+    settings = {"cpu_bytes_to_use": 14 * 64, "store_threshold": 0 if params else 2}
+    world = start("full", tiers=[{}], settings=settings)
+    for _ in range(2):
+        world.serve(ask(81))
+    assert world.reset(connector=True, new_weights=False)
+    running = world.submit("running", ask(100, seed=1, output_tokens=40), **params)
+    world.run_until(lambda: running.num_output_tokens)
+    request = world.submit("hit", ask(81))
+    world.run_until(lambda: request in world.hits)
+    assert (world.hits[request], running.is_finished()) == (80, False)
+
+
+def test_small_hits_pass_a_large_one_that_waits_for_room_but_not_for_ever(start):
+    settings = {"cpu_bytes_to_use": 24 * 64, "lookup_timeout_s": 10}
+    world = start("full", tiers=[{}], settings=settings)
+    small = [ask(33, seed) for seed in range(2, 10)]
+    for script in (ask(129), *small):
+        world.serve(script)
+    assert world.reset(connector=True, new_weights=False)
+    running = world.submit("running", ask(80, seed=1, output_tokens=60), max_offload_tokens=80)
+    world.run_until(lambda: running.num_output_tokens > 2)
+    large = world.submit("large", ask(129))
+    others = [world.submit(str(number), script) for number, script in enumerate(small)]
+    world.run_until(lambda: running.num_output_tokens == 59)
+    assert [request in world.hits for request in (large, *others)] == [0, 1, 1, 1, 1, 0, 0, 0, 0]
+    world.drain()
+    assert [world.hits[request] for request in (large, *others)] == [128, *[32] * 8]
+
+
+def test_tier_whose_server_starts_after_the_engine_comes_up(start, mocker):
+    attempts = []
+
+    def open_tier(tier):
+        attempts.append(tier)
+        if len(attempts) < 3:
+            raise ConnectionRefusedError("not yet")
+        tier.store = tier.world.stores[0]
+
+    make = SimulatedTier.__init__
+    mocker.patch.object(SimulatedTier, "__init__", lambda t, s: make(t, s) or delattr(t, "store"))
+    mocker.patch.object(SimulatedTier, "open", open_tier)
+    world = start("full", tiers=[{}])
+    for _ in range(2):
+        world.serve(ask(50))
+        world.timeline.pass_time(120)
+    assert (from_tiers(world, ask(50)), len(attempts)) == (48, 3)

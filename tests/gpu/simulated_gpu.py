@@ -102,7 +102,7 @@ class SimulatedGpu:
         return any(a <= address and address + size <= a + n for a, n in self.pinned.copy().items())
 
     def new_stream(self):
-        stream = _Stream(next(self._handles))
+        stream = _Stream(self, next(self._handles))
         self.streams[stream.cuda_stream] = stream
         return stream
 
@@ -126,13 +126,16 @@ class SimulatedGpu:
             pinned = self.is_pinned(target, size) or self.is_pinned(source, size)
             self.require(pinned, "a copy spans two pinned ranges, or none")
 
+    def run_once(self):
+        with self.lock:
+            ready = [s for s in [*self.streams.values()] if s.queue and s.queue[0][0]()]
+            others = [stream for stream in ready if stream is not self.compute]
+            if ready:
+                self.rng.choice(others or ready).queue.popleft()[1]()
+
     def run_until(self, is_done):
         while not is_done():
-            with self.lock:
-                ready = [s for s in [*self.streams.values()] if s.queue and s.queue[0][0]()]
-                others = [stream for stream in ready if stream is not self.compute]
-                if ready:
-                    self.rng.choice(others or ready).queue.popleft()[1]()
+            self.run_once()
             if self.longest_delay_s and self.rng.random() < 0.1:
                 time.sleep(self.rng.random() * self.longest_delay_s)
 
@@ -165,13 +168,17 @@ class SimulatedGpu:
 
 
 class _Stream:
-    def __init__(self, handle):
+    def __init__(self, gpu, handle):
+        self.gpu = gpu
         self.cuda_stream = handle
         self.queue = deque()
         self.seconds = 0.0
 
     def enqueue(self, action, is_ready=lambda: True):
         self.queue.append((is_ready, action))
+
+    def synchronize(self):
+        self.gpu.run_until(lambda: not self.queue)
 
     def wait_event(self, event):
         self.enqueue(lambda: None, lambda: event.done)
@@ -192,6 +199,10 @@ class _Event:
         self.gpu.require_no_capture("a wait")
         self.gpu.run_until(lambda: self.done)
         self.seconds = self.stream.seconds
+
+    def query(self):
+        self.gpu.run_once()
+        return self.done
 
     def elapsed_time(self, end):
         self.gpu.require(self.enable_timing and end.enable_timing, "untimed event")

@@ -55,6 +55,18 @@ class OnGpu(HandlerContract):
         assert read.equal(before)
         assert (block == 9).all()
 
+    def test_load_within_a_step_lies_between_zeroing_and_the_forward_pass(self, gpu, open_bench):
+        pages, pool, handler = open_bench(large_pages)
+        block = pages.regions[0][-1][3]
+        read = torch.zeros_like(block)
+        pool.frames[5] = 9
+        gpu.keep_busy()
+        gpu.enqueue(block.zero_)
+        seconds = handler.load_in_step([Copy(0, [3], [5])])
+        gpu.enqueue(lambda: read.copy_(block))
+        gpu.synchronize()
+        assert (read == 9).all() and seconds() >= 0
+
     @SMALL_AND_LARGE
     def test_blocks_are_stored_zeroed_and_reloaded_under_a_graph(self, gpu, open_bench, layout):
         """Each round a graph writes half of the blocks, which move to the others through RAM."""

@@ -45,6 +45,14 @@ class SimulatedHandler(TransferHandler):
     def store(self, job_id, copies):
         self._submit(job_id, copies, "store")
 
+    def load_in_step(self, copies):
+        self.world.reached["load within its step"] += 1
+        if self.world.fate("load", self.rank) is None:
+            return super().load_in_step(copies)
+        for region in self.regions[copies[0].group]:
+            region[copies[0].block_ids[0]] = 0xEE
+        raise RuntimeError("simulated")
+
     def poll(self):
         results, self.results = self.results, []
         return results

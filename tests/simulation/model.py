@@ -115,6 +115,8 @@ class Model:
         first = 0
         if group.kind == "window":
             first = max(start - group.span + 1, 0)
+        elif group.kind == "drafter":  # It drafts only from the end of what is known.
+            first = max(final - group.span + 1, 0) if final >= request.prefill_length else final
         elif group.kind == "chunked":
             first = start - start % group.span
         work.reads[index] += [(table[p // size], p % size, values[p]) for p in range(first, final)]

@@ -46,7 +46,7 @@ _PROBES = {
     "tier write quarantined": (_WriteJob, "quarantine", lambda *_: True),
     "tier paused": (Health, "allows", lambda allowed, *_: not allowed),
     "tier tried again": (Health, "allows", lambda allowed, health, _: allowed and not health.is_up),
-    "prefetch waited for room": (Prefetches, "_read", lambda sent, *_: not sent),
+    "prefetch waited for room": (Prefetches, "_has_room", lambda sent, *_: not sent),
     "backup waited for its stores": (_Queue, "_send", lambda sent, *_: not sent),
     "superseded point dropped": (Index, "_drop_superseded", lambda dropped, *_: dropped),
     "held frame freed": (FramePool, "free", lambda _, pool, frames: pool._orphaned.any()),
@@ -63,6 +63,7 @@ RARE_PATHS = [
         for f in ("fail", "refuse", "late", "never")
     ),
     "hit equal to the reference's",
+    "load within its step",
     "preemption",
     "rejected draft",
     "request id reused",

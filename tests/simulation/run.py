@@ -11,7 +11,8 @@ from . import invariants, probes
 from .copies import NEVER
 from .model import Script
 from .reference import Reference
-from .scenario import MAX_MODEL_LEN, STEP_S, draw, draw_policy, draw_tiers
+from .regressions import FIRST_DRAWS_ONLY
+from .scenario import MAX_MODEL_LEN, STEP_S, draw, draw_loads, draw_policy, draw_tiers
 from .tiers import damage
 from .world import World
 
@@ -22,6 +23,8 @@ def scenario_of(seed, rng):
     scenario = draw(rng)
     draw_tiers(random.Random(f"tiers {seed}"), scenario)
     draw_policy(random.Random(f"policy {seed}"), scenario)
+    if seed not in FIRST_DRAWS_ONLY:
+        draw_loads(random.Random(f"loads {seed}"), scenario)
     if random.Random(f"events {seed}").random() < 0.2:
         scenario.events = True
         scenario.settings["self_describing_kv_events"] = bool(seed % 2)
@@ -40,7 +43,7 @@ def run_seed(seed):
         if not world.s.calm:
             for _ in range(1 + bool(world.s.tiers)):
                 _read_back(world, rng)
-    assert not world.reached["hit that could not be loaded"]
+    assert not world.reached["unloadable hit"], "a promised hit could not be loaded"
     world.reached["rejected draft"] += world.model.rejected_drafts
     world.reached["tokens loaded"] += sum(world.hits.values())
     return +world.reached

@@ -16,7 +16,7 @@ WORD = 8
 @dataclass
 class Group:
     kind: str
-    """full, mla, window, chunked, mamba, or ring, which can't be cached."""
+    """full, mla, window, drafter, chunked, mamba, or ring, which can't be cached."""
     block: int
     width: int = 1
     """Words for each token, or in a Mamba state."""
@@ -147,6 +147,15 @@ def draw_policy(rng, s):
     if not s.calm and rng.random() < 0.4:
         quotas = {"a": s.host_bytes // 2, "b": s.host_bytes // 4}
         s.settings |= {"tenant_quotas": quotas, "priority_range": [-1, 2]}
+
+
+def draw_loads(rng, s):
+    if rng.random() < 0.25:
+        s.settings["sync_load_budget_bytes"] = rng.choice([500, 1 << 20])
+    may_draft = compat.RELEASE != "0.34" and s.has("full") and not s.calm
+    if may_draft and rng.random() < 0.3:
+        for group in [group for group in s.groups if group.kind == "window"][:1]:
+            group.kind = "drafter"
 
 
 def draw_tiers(rng, s):

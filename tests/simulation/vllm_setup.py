@@ -171,6 +171,12 @@ def _group_0_35(s, group, names):
         )
     elif group.kind == "window":
         manager = managers.SlidingWindowManager.config(sliding_window=group.span)
+    elif group.kind == "drafter":
+        manager = managers.DFlashSlidingWindowManager.config(
+            sliding_window=group.span,
+            num_speculative_tokens=s.drafts,
+            max_in_flight_steps=s.pp + s.async_scheduling,
+        )
     elif group.kind == "chunked":
         manager = managers.ChunkedLocalAttentionManager.config(attention_chunk_size=group.span)
     elif group.kind == "ring":

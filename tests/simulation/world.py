@@ -236,6 +236,8 @@ class World:
 
         def note_wait(request, device_tokens):
             answer = lookup(request, device_tokens)
+            hit = device_tokens + (answer[0] or 0)
+            assert hit < request.num_tokens, "the last token was promised"
             if answer[0] is not None or self.quarantined_blocks:
                 self._waiting_since.pop(request, None)
             else:
@@ -275,7 +277,18 @@ class World:
     def meanwhile(self):
         self.timeline.pass_time(self.rng.random() * STEP_S / (2 * len(self.ranks)))
 
-    def submit(self, request_id, script, urgency=0, images=None, hints=(), lease=None, **params):
+    def submit(
+        self,
+        request_id,
+        script,
+        urgency=0,
+        images=None,
+        hints=(),
+        lease=None,
+        new_input=None,
+        **params,
+    ):
+        """With `new_input`, it is a streaming session, and `script` is all of it so far."""
         lease = lease or {"lease_id": "session"}
         actions = [KvHintAction(str(n), hint, "1", lease) for n, hint in enumerate(hints)]
         sampling = SamplingParams(
@@ -285,7 +298,7 @@ class World:
         )
         request = Request(
             request_id,
-            script.tokens[: script.prompt_length],
+            new_input or script.tokens[: script.prompt_length],
             sampling,
             None,
             arrival_time=self.timeline.now,
@@ -293,6 +306,7 @@ class World:
             mm_features=images,
             kv_hints=KvHintsEnvelope("0.1", request_id, actions) if hints else None,
             block_hasher=self._hasher,
+            resumable=new_input is not None,
             cache_salt="salt" if script.identity == 1 else None,
             lora_request=LoRARequest("lora", 1, f"/{script.identity}")
             if script.identity > 1
@@ -340,9 +354,7 @@ class World:
             ]
         orders = output.kv_connector_metadata
         for child in getattr(orders, "metadata", [orders]):
-            self.reached["hit that could not be loaded"] += any(
-                o.copies is None for o in child.loads
-            )
+            self.reached["unloadable hit"] += any(o.copies is None for o in child.loads)
         # As between processes: workers must not see later changes to what they were sent.
         output.kv_connector_metadata = pickle.loads(pickle.dumps(output.kv_connector_metadata))
         self.reached["preemption"] += len(output.preempted_req_ids or ())

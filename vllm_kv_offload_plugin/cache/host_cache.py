@@ -57,7 +57,10 @@ class Lease:
 
 @dataclass(eq=False, slots=True)
 class Slots:
-    """Where consecutive blocks of one group lie in RAM, for as long as a copy takes."""
+    """Where consecutive blocks of one group lie in RAM, for as long as a copy takes.
+
+    `frames` has the same number of frames for each of `blocks`, in order.
+    """
 
     group: int
     blocks: range
@@ -172,7 +175,8 @@ class HostCache:
     def frames_to_lease(self, keys: Keys, stop: int) -> int:
         """How many more frames a lease of the first `stop` chunks would keep from eviction."""
         tip, known = self.index.root.follow(keys, stop)
-        leased = min(known, max((run.end for run in tip.path() if run.users), default=0))
+        held = (run.start + run.resident for run in tip.path() if run.users and run.resident)
+        leased = min(known, max(held, default=0))
         return self.frames_to_resume(stop) - leased * self._dense_frames
 
     def frames_to_resume(self, chunks: int) -> int:
@@ -194,7 +198,7 @@ class HostCache:
 
     def has_room_to_lease(self, frames: int) -> bool:
         """An estimate, which leaves out the windows and states of other leases."""
-        return self.index.used_chunks * self._dense_frames + frames <= self.pool.total
+        return self.index.leased_chunks * self._dense_frames + frames <= self.pool.total
 
     def seen_by(self, requests: int, keys: Keys, context: ReqContext) -> int:
         tip, known = self.index.root.follow(keys, len(keys))

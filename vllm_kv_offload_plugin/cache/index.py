@@ -38,7 +38,8 @@ class Index:
         self.now = 0.0
         self.known_chunks = 0
         self.resident_chunks = 0
-        self.used_chunks = 0
+        self.leased_chunks = 0
+        """The resident ones that are kept from eviction."""
         self.evicted_chunks = [0, 0]
         """Two counts: chunks that only one request ever contained, and chunks that were reused."""
         self._layout = layout
@@ -114,7 +115,7 @@ class Index:
         while entered is not None and entered is not tip:
             entered.users += 1
             if entered.users == 1:
-                self.used_chunks += entered.length
+                self.leased_chunks += entered.resident
                 self._rank(entered)
             entered = entered.parent
         return run
@@ -123,7 +124,6 @@ class Index:
         """Add chunks to a run that has no children."""
         run.keys += keys.between(run.end, stop)
         self.known_chunks += stop - run.end
-        self.used_chunks += stop - run.end
         run.length = stop - run.start
 
     def leave(self, tip: Run, stored_end: int) -> None:
@@ -135,7 +135,7 @@ class Index:
             run.last_used = self._uses
             if run.stored_end < stored_end:
                 run.stored_end = stored_end
-            self.used_chunks -= 0 if run.users else run.length
+            self.leased_chunks -= 0 if run.users else run.resident
             if not run.users and run.resident:
                 for group in self._sparse_groups:
                     if LOOSE in (states := run.shelves[group].states):
@@ -245,6 +245,7 @@ class Index:
     def _resize(self, run: Run, chunks: int) -> None:
         run.resident += chunks
         self.resident_chunks += chunks
+        self.leased_chunks += chunks if run.users else 0
         self.policy.resized(run, chunks)
 
     def _rank(self, run: Run) -> None:

@@ -68,10 +68,11 @@ class TierRunner:
         self._reading: set[int] = set()
         self._no_reads = threading.Event()
         self._no_reads.set()
+        self._opening, self._is_open = threading.Lock(), False
 
     def open(self) -> None:
         try:
-            self._threads[Lane.PROBE].submit(self.tier.open).result(_OPEN_TIMEOUT_S)
+            self._threads[Lane.PROBE].submit(self._ensure_open).result(_OPEN_TIMEOUT_S)
         except ConfigError:
             raise
         except Exception as error:  # A server that is down now may be up later.
@@ -80,6 +81,14 @@ class TierRunner:
                 self._name,
                 describe(error, self.tier.secrets),
             )
+
+    def _ensure_open(self) -> None:
+        """Each job tries again until it has worked. A failure backs off like any other."""
+        if not self._is_open:
+            with self._opening:
+                if not self._is_open:
+                    self.tier.open()
+                    self._is_open = True
 
     def submit(self, job_id: int, lane: Lane, work: Work, timeout_s: float) -> None:
         now = self._clock()
@@ -106,6 +115,7 @@ class TierRunner:
         job.started_at = self._clock()
         job.deadline = job.started_at + job.timeout_s
         try:
+            self._ensure_open()
             return work(job.progress, go_on)
         finally:
             job.ended_at = self._clock()

@@ -59,6 +59,7 @@ class S3Tier(Tier):
         import boto3
         from botocore import config, exceptions
 
+        self.close()  # What an earlier attempt has left.
         self._lookups = Threads("s3-lookup", _PARALLEL_REQUESTS)
         self._reads = Threads("s3-read", _PARALLEL_REQUESTS)
         self._writes = Threads("s3-write", _PARALLEL_REQUESTS // 4)
@@ -162,6 +163,7 @@ class S3Tier(Tier):
             for threads in (self._lookups, self._reads, self._writes):
                 threads.close()
             self._client.close()
+            self._client = None
 
 
 def _status(error: Any) -> int:

@@ -92,7 +92,10 @@ class Tier(ABC):
         return ()
 
     def open(self) -> None:  # noqa: B027
-        """Called once in each worker. `ConfigError` stops the start; other errors only warn."""
+        """Called in each worker before any other call, and again later for as long as it raises.
+
+        At start, `ConfigError` stops the engine, and other errors only warn.
+        """
 
     @abstractmethod
     def contains(self, keys: Sequence[bytes]) -> list[bool]:

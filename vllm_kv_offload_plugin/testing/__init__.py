@@ -1,6 +1,6 @@
-"""Contract suites for handlers, policies and tiers of your own. They need pytest.
+"""Contract suites for handlers, managers, policies and tiers of your own. They need pytest.
 
-The three names below are public. Each is imported on first use, since only one needs torch.
+The names below are public. Each is imported on first use, since only one needs torch.
 """
 
 from importlib import import_module
@@ -10,12 +10,18 @@ import pytest
 
 if TYPE_CHECKING:
     from .handlers import HandlerContract
+    from .managers import ManagerContract
     from .policies import PolicyContract
     from .tiers import TierContract
 
-__all__ = ["HandlerContract", "PolicyContract", "TierContract"]
+__all__ = ["HandlerContract", "ManagerContract", "PolicyContract", "TierContract"]
 
-_HOMES = {"HandlerContract": "handlers", "PolicyContract": "policies", "TierContract": "tiers"}
+_HOMES = {
+    "HandlerContract": "handlers",
+    "ManagerContract": "managers",
+    "PolicyContract": "policies",
+    "TierContract": "tiers",
+}
 
 pytest.register_assert_rewrite(*(f"{__name__}.{home}" for home in _HOMES.values()))
 

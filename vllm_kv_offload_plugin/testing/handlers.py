@@ -165,6 +165,20 @@ class HandlerContract:
         assert [(r.job_id, r.error) for r in wait_for(handler)] == [(8, None)]
         assert all(s.cpu().equal(e) for s, e in zip(storages(pages), expected, strict=True))
 
+    @pytest.mark.parametrize("layout", [heads_outermost, side_buffers])
+    def test_load_within_a_step_is_no_job(
+        self, open_bench: Callable[..., Bench], layout: Layout
+    ) -> None:
+        pages, pool, handler = open_bench(layout, 3)
+        frames = [*range(2 * pool.block_frames[0])][::-1]
+        handler.store(0, [Copy(0, [1, 2], frames)])
+        wait_for(handler)
+        seconds = handler.load_in_step([Copy(0, [9, 5], frames)])
+        while seconds() is None:
+            time.sleep(0.0005)
+        assert all(raw(layer)[[9, 5]].equal(raw(layer)[[1, 2]]) for layer in pages.layers[0])
+        assert handler.poll() == []
+
     def test_each_job_is_reported_once(self, open_bench: Callable[..., Bench]) -> None:
         _, _, handler = open_bench(layers_outermost)
         for job_id in range(BLOCKS):

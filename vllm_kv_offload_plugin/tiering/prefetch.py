@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import reduce
+from itertools import islice
 
 from ..cache.context import Purpose, ReqContext
 from ..cache.costs import Rate, is_load_too_slow
@@ -17,6 +18,8 @@ from .tasks import Probe
 
 # Queued requests may take this share of RAM. The rest is for those that run.
 _QUEUED_SHARE = 0.5
+# These bound the work of a step, however long the queue is.
+_MOST_READS_IN_A_STEP, _MOST_PASSED = 256, 8
 
 
 @dataclass(eq=False, slots=True)
@@ -30,6 +33,8 @@ class _Prefetch:
     """The tiers whose answers to its probe it still waits for."""
     holdings: dict[TierLink, Holdings] = field(default_factory=dict)
     held_frames: int = 0
+    may_be_passed_by: int = 0
+    """How many more frames later requests may read while it waits for room."""
     has_fault: bool = False
     """Whether a tier has failed to say what it has."""
 
@@ -104,8 +109,30 @@ class Prefetches:
     def plan_step(self) -> None:
         for prefetch in list(self._unprobed):
             self._probe(prefetch)
-        while self._awaiting_room and self._read(next(iter(self._awaiting_room))):
-            pass
+        if self._awaiting_room:
+            self._read_what_fits()
+
+    def _read_what_fits(self) -> None:
+        """In queue order, but a read that fits may pass those that don't.
+
+        So that a large one does not starve, it lets pass only as many frames as it needs itself.
+        """
+        passed: list[_Prefetch] = []
+        for prefetch in list(islice(self._awaiting_room, _MOST_READS_IN_A_STEP)):
+            frames = self._ram.frames_to_hold(prefetch.request.current_keys(), prefetch.best_end)
+            if self._has_room(frames) and all(frames <= p.may_be_passed_by for p in passed):
+                for other in passed:
+                    other.may_be_passed_by -= frames
+                self._read(prefetch, frames)
+            elif len(passed) < _MOST_PASSED:
+                passed.append(prefetch)
+            else:
+                return
+
+    def _has_room(self, frames: int) -> bool:
+        held = self._held_frames
+        is_within_share = not held or held + frames <= self._ram.total_frames * _QUEUED_SHARE
+        return is_within_share and self._ram.has_room_to_hold(frames)
 
     def _settle(self, prefetch: _Prefetch) -> None:
         prefetch.unanswered = set()
@@ -159,35 +186,31 @@ class Prefetches:
                 return
         self._settle(prefetch)
         if prefetch.best_end > self._in_ram(prefetch)[0]:
+            keys = prefetch.request.current_keys()
+            prefetch.may_be_passed_by = self._ram.frames_to_hold(keys, prefetch.best_end)
             self._awaiting_room[prefetch] = None
 
-    def _read(self, prefetch: _Prefetch) -> bool:
-        """Send the reads, or drop the idea. Returns False if they must wait for room."""
+    def _read(self, prefetch: _Prefetch, frames: int) -> None:
+        """Send the reads, unless they would gain nothing."""
         ram, request = self._ram, prefetch.request
         keys, size, end = request.current_keys(), self._layout.chunk_tokens, prefetch.best_end
-        frames = ram.frames_to_hold(keys, end)
-        if self._held_frames and self._held_frames + frames > ram.total_frames * _QUEUED_SHARE:
-            return False
-        if not ram.has_room_to_hold(frames):
-            return False
         self._settle(prefetch)
         hit, dense_end = self._in_ram(prefetch)
         on_device = request.device_hit() // size
         gain = range(max(hit, on_device) * size, end * size)
         if not gain:
-            return True
+            return
         holdings = [(t, prefetch.holdings[t]) for t in self._tiers if t in prefetch.holdings]
         portions = self._reads.divide(holdings, max(dense_end, on_device), end, request.length)
         reads = [(portion.tier.read_rate, self._reads.frames(portion)) for portion in portions]
         if self._prefill_rate and is_load_too_slow(reads, self._prefill_rate, len(gain), ram.now):
             self._note(prefetch, Reason.TOO_SLOW, end)
-            return True
+            return
         ram.hold(keys, end, request.context, Purpose.TIER_READ)
         prefetch.held_frames = frames
         self._held_frames += frames
         prefetch.breakdown.reads = self._reads.sources(portions, gain)
         self._reads.send(request, portions, prefetch.breakdown, end)
-        return True
 
 
 class _ProbeJob(TierJob):
