@@ -31,7 +31,7 @@ test: $(ENV) $(OLD_ENV) servers
 	$(BIN)/$(PYTEST)
 
 quick: $(ENV)
-	$(BIN)/$(PYTEST) -m 'not engine and not slow' --ignore tests/engine
+	$(BIN)/$(PYTEST) -m 'not engine and not slow' $(addprefix --ignore tests/,engine connector simulation layouts)
 
 lint: $(ENV)
 	$(BIN)/ruff check .

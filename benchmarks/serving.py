@@ -70,6 +70,19 @@ def first_tokens(to: Server, seeds: "count[int]") -> dict[str, float]:
     return times
 
 
+def ram_hits(to: Server, seeds: "count[int]") -> dict[str, float]:
+    times, seed = {}, next(seeds)
+    for length in _LENGTHS[:2]:
+        tokens = prompt(length + 1, seed)
+        replies = []
+        for _ in range(4):
+            replies.append(stream(to, tokens, 1))
+            _settle(to)
+        assert [reply.cached for reply in replies] == [0, length, length, length]
+        times[f"{length} tokens"] = median(reply.first_token_ms for reply in replies[1:])
+    return times
+
+
 def chats(to: Server, seeds: "count[int]") -> dict[str, float]:
     """Each client takes its chats in turn. One in eight ends after a turn, and a new one begins."""
     seed = next(seeds)
@@ -98,13 +111,17 @@ def chats(to: Server, seeds: "count[int]") -> dict[str, float]:
     }
 
 
-def _compare(folder: Path, load: object, rounds: int, *, disk: bool) -> dict[str, dict]:
+def _compare(
+    folder: Path, load: object, rounds: int, *, disk: bool, **settings: int
+) -> dict[str, dict]:
     """For each figure, each contender's samples. The first round is a warm-up."""
     with ExitStack() as stack:
         contenders = {}
         for name in both():
             tiers = {"secondary_tiers": [{"type": "fs", "root_dir": str(folder / name)}]}
-            config = both(cpu_bytes_to_use=_RAM_TOKENS * _TOKEN_BYTES, **(tiers if disk else {}))
+            config = both(
+                cpu_bytes_to_use=_RAM_TOKENS * _TOKEN_BYTES, **(tiers if disk else settings)
+            )
             args = {"max_model_len": 4608, "kv_cache_memory_bytes": _DEVICE_TOKENS * _TOKEN_BYTES}
             running = server(folder / "full", config[name], folder / f"{name}.log", **args)
             contenders[name] = partial(load, stack.enter_context(running), count())
@@ -120,6 +137,9 @@ def run(folder: Path) -> None:
     write_models(folder)
     for figure, samples in _compare(folder, first_tokens, 7, disk=True).items():
         print_ratios(f"Time to first token, {figure}", "ms", samples)
+    in_step = _compare(folder, ram_hits, 9, disk=False, sync_load_budget_bytes=64 << 20)
+    for figure, samples in in_step.items():
+        print_ratios(f"Time to first token, RAM hit within its step, {figure}", "ms", samples)
     for figure, samples in _compare(folder, chats, 3, disk=False).items():
         unit = {"requests": "1/s", "tokens that hit": "%"}.get(figure, "ms")
         print_ratios(f"Chats, {figure}", unit, samples)

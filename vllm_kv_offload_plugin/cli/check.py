@@ -8,7 +8,6 @@ import shlex
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from importlib import import_module
 from importlib.metadata import PackageNotFoundError, entry_points, version
 from typing import Any, NamedTuple
 
@@ -99,7 +98,7 @@ def _try(name: str, check: Callable[[], str]) -> _Finding:
 
 def _check_vllm() -> str:
     try:
-        import_module("..connector.vllm.compat", __package__)
+        from ..connector.vllm import compat  # noqa: F401  It checks the version.
     except PackageNotFoundError:
         raise UsageError("It is not installed beside this plugin. Run: pip install vllm") from None
     return f"{version('vllm')} is supported."
