@@ -83,6 +83,7 @@ class Settings(StrictSettings):
     max_retained_share: float = Field(0.25, ge=0, le=0.9)
     record_trace: str | None = Field(None, min_length=1)
     record_trace_max_bytes: Size = 1 << 30
+    spill: bool = True
     store_threshold: Count = Field(0, ge=0)
     max_tracker_size: Count = Field(64_000, ge=1)
     offload_prompt_only: bool = False

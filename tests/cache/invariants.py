@@ -29,12 +29,18 @@ def check_cache(cache):
     owned += pool._orphaned.nonzero()[0].tolist()
     assert len(owned) == len(set(owned)) == pool.total, "a frame is lost, or has two owners"
     assert not (pool._holders and pool._holds[list(pool._free)].any()), "a held frame is free"
-    assert pending == sum(len(s.blocks) for s in cache.filling if cache.is_current(s._lease))
+    filling = sum(len(s.blocks) for s in cache.filling if cache.is_current(s._lease))
+    assert pending == filling, "a block was evicted while it was being filled"
     for account in index.accounts.all:
         paid_for = [run for run in runs if run.account == account.number]
         assert account.used == sum(shelf.held_frames for run in paid_for for shelf in run.shelves)
     assert all(run.resident for run in index._superseded)
     assert index.leased_chunks == sum(run.resident for run in runs if run.users)
+    assert index.awaited_chunks == sum(run.length for run in runs if run.waiters)
+    assert all(
+        run.resident and not run.users
+        for run in (*index.victims._duplicates, *index.victims._awaited)
+    )
     assert index.known_chunks == sum(run.length for run in runs)
     assert index.resident_chunks == sum(run.resident for run in runs)
 
@@ -50,7 +56,7 @@ def check_idle_cache(cache):
         or not index._forgettable
     )
     for run in runs_of(cache):
-        assert not run.users
+        assert not (run.users or run.waiters)
 
 
 def unresumable_runs(cache):

@@ -206,6 +206,6 @@ def test_history_is_hidden_from_the_garbage_collector_and_freed_without_it(polic
     if sys.version_info < (3, 14):  # It tracks every dict.
         assert len(gc.get_objects()) - objects < 300
         assert never_visited < 1000
-    driver.cache.reset()
+    driver.ram.reset()
     gc.collect()  # It cannot reach the runs, but it empties the free lists.
     assert sys.getallocatedblocks() - blocks < 1000

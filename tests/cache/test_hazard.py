@@ -34,7 +34,7 @@ def test_it_learns_which_prompts_return_and_writes_less():
     hazard, lru = Driver(600, policy="hazard"), Driver(600)
     hits = [chats_among_one_offs(driver, 1500, 0) for driver in (hazard, lru)]
     assert hits[0] > 4 * max(hits[1], 200)
-    assert hazard.written_frames < lru.written_frames / 2
+    assert hazard.ram.stored_frames < lru.ram.stored_frames / 2
 
 
 @pytest.fixture

@@ -41,6 +41,18 @@ def test_third_prompt_resumes_where_two_forked(llm):
     assert llm.ask(third) == (cold, 512)
 
 
+@pytest.mark.parametrize(("document", "question"), [(1500, 100), (1100, 500)])
+def test_second_question_reloads_most_of_a_long_document(llm, document, question):
+    shared = prompt(document, "long document")
+    llm.ask(shared + prompt(question, "first"))
+    second = shared + prompt(question, "second")
+    cold = llm.cold(second)
+    llm.wipe_device()
+    answer = llm.ask(second)
+    assert answer.tokens == cold
+    assert 0.75 * document <= answer.cached <= document
+
+
 def test_one_token_requests_back_to_back_lose_no_store(llm):
     llm.assert_one_token_requests_lose_no_store()
 

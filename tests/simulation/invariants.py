@@ -23,6 +23,9 @@ def check_step(world):
         cache, settings = half._ram._cache, half._settings
         if cache.pool.total < 2000 or world.rng.random() < 0.1:
             check_cache(cache)
+            parked = sum(run.length for run in runs_of(cache) if run.parked)
+            parking = half._ram.parking
+            assert parked == parking._chunks == sum(p.chunks for p in parking._parked)
         assert cache.pool.total * half._gauges._frame_bytes <= settings.cpu_bytes_to_use
         in_jobs = {store.slots for store in half._store_jobs._planned}
         for entry in half._jobs._entries.values():

@@ -11,7 +11,7 @@ from vllm_kv_offload_plugin.cache import index, lookup
 from vllm_kv_offload_plugin.cache.frames import FramePool
 from vllm_kv_offload_plugin.cache.host_cache import HostCache
 from vllm_kv_offload_plugin.cache.ram import Ram
-from vllm_kv_offload_plugin.connector.scheduler.device_blocks import DeviceBlocks
+from vllm_kv_offload_plugin.connector.scheduler.device_blocks import Cached, DeviceBlocks
 from vllm_kv_offload_plugin.connector.scheduler.loads import _LoadJob
 from vllm_kv_offload_plugin.connector.scheduler.lookups import Lookups
 from vllm_kv_offload_plugin.connector.scheduler.requests import Tracked
@@ -44,6 +44,12 @@ MUTANTS = {
         DeviceBlocks.pin, "self._pool.touch(blocks)", "return Source(owner, blocks, self._log.now)"
     ),
     "voiding on reuse": Mutant(DeviceBlocks.release, "return intact", "pass"),
+    "spilling only blocks that were not handed on": Mutant(
+        Cached.intact,
+        "[*self.each_is_intact(), False].index(False)",
+        "len(self.blocks)",
+        first_seed=15,
+    ),
     "trading pins for watches": Mutant(
         DeviceBlocks.watch_owned, "self._watch(source)", "pass", "has left a pin"
     ),
@@ -68,7 +74,10 @@ MUTANTS = {
         Lookups._may_wait, "return self", "return True or self", "deferred past the deadline"
     ),
     "quarantine of device blocks": Mutant(
-        _LoadJob.quarantine, "self._blocks.quarantine(self.targets)", "self.targets = []"
+        _LoadJob.quarantine,
+        "self._blocks.quarantine(self.targets)",
+        "self.targets = []",
+        first_seed=116,
     ),
     "quarantine of RAM": Mutant(
         _StoreJob.quarantine,
@@ -88,7 +97,11 @@ MUTANTS = {
     ),
     "emptying RAM in a reset": Mutant(Ram.reset, "self._cache.reset()", "pass"),
     "never evicting what is in use": Mutant(
-        index._is_candidate, " and not run.users", "", "a frame is lost|a run in use was evicted"
+        index._is_candidate,
+        " and not run.users",
+        "",
+        "evicted while it was being filled",
+        first_seed=11,
     ),
     "verifying records": Mutant(
         record.is_intact, "return stored_size", "return True or stored_size"
@@ -98,7 +111,11 @@ MUTANTS = {
         TierWorker.start, "orders.weights_may_differ", "False"
     ),
     "agreement of all groups": Mutant(
-        lookup.longest_expected, "end == proposed", "True", "a promised hit could not be loaded"
+        lookup.longest_expected,
+        "end == proposed",
+        "True",
+        "a promised hit could not be loaded",
+        first_seed=150,
     ),
     "draining before sleep": Mutant(
         KVOffloadConnector.unregister_kv_caches,

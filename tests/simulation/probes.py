@@ -7,6 +7,8 @@ from unittest.mock import patch
 from vllm_kv_offload_plugin.cache.frames import FramePool
 from vllm_kv_offload_plugin.cache.index import Index
 from vllm_kv_offload_plugin.cache.manager import OffloadingManager
+from vllm_kv_offload_plugin.cache.ram import Ram
+from vllm_kv_offload_plugin.cache.victims import Victims
 from vllm_kv_offload_plugin.connector.scheduler.device_blocks import DeviceBlocks
 from vllm_kv_offload_plugin.connector.scheduler.loads import _LoadJob
 from vllm_kv_offload_plugin.connector.scheduler.lookups import Lookups
@@ -40,6 +42,11 @@ _PROBES = {
     "Mamba state gone": (ResumePoints, "_state", lambda result, *_: not result),
     "eviction": (Index, "make_room", lambda _, index, *args: any(index.evicted_chunks)),
     "no room for a store": (OffloadingManager, "_reserve", lambda result, *_: result is None),
+    "awaited run evicted": (
+        Victims,
+        "choose",
+        lambda run, *_: run and run.waiters and not run.parked,
+    ),
     "tier read verified": (_ReadJob, "finish", lambda _, job, ok: ok and job.size),
     "bad record": (record, "is_intact", lambda intact, *_: not intact),
     "tier read quarantined": (_ReadJob, "quarantine", lambda *_: True),
@@ -51,6 +58,16 @@ _PROBES = {
     "superseded point dropped": (Index, "_drop_superseded", lambda dropped, *_: dropped),
     "held frame freed": (FramePool, "free", lambda _, pool, frames: pool._orphaned.any()),
 }
+if compat.RELEASE != "0.34":  # It lets no connector order its free blocks.
+    _PROBES |= {
+        "spill": (Ram, "prepare_spill", lambda stores, *_: stores),
+        "duplicate evicted": (
+            Victims,
+            "choose",
+            lambda run, victims, *_: run in victims._duplicates,
+        ),
+        "stored early on a full device": (Ram, "store_now", lambda is_news, *_: is_news),
+    }
 RARE_PATHS = [
     *_PROBES,
     *(
@@ -79,8 +96,8 @@ if compat.RELEASE != "0.34":  # It has no polling, and we refuse its models that
 
 def _counted(method, name, counts, reached):
     @wraps(method)
-    def wrapper(*args):
-        result = method(*args)
+    def wrapper(*args, **options):
+        result = method(*args, **options)
         reached[name] += bool(counts(result, *args))
         return result
 

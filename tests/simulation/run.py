@@ -12,7 +12,7 @@ from .copies import NEVER
 from .model import Script
 from .reference import Reference
 from .regressions import FIRST_DRAWS_ONLY
-from .scenario import MAX_MODEL_LEN, STEP_S, draw, draw_loads, draw_policy, draw_tiers
+from .scenario import MAX_MODEL_LEN, STEP_S, draw, draw_loads, draw_policy, draw_spills, draw_tiers
 from .tiers import damage
 from .world import World
 
@@ -25,6 +25,7 @@ def scenario_of(seed, rng):
     draw_policy(random.Random(f"policy {seed}"), scenario)
     if seed not in FIRST_DRAWS_ONLY:
         draw_loads(random.Random(f"loads {seed}"), scenario)
+        draw_spills(random.Random(f"spills {seed}"), scenario)
     if random.Random(f"events {seed}").random() < 0.2:
         scenario.events = True
         scenario.settings["self_describing_kv_events"] = bool(seed % 2)

@@ -158,6 +158,21 @@ def draw_loads(rng, s):
             group.kind = "drafter"
 
 
+def draw_spills(rng, s):
+    """Few seeds would otherwise fill a device whose cache RAM can leave KV to."""
+    if s.calm or any(group.kind not in ("full", "mla", "ring") for group in s.groups):
+        return
+    if rng.random() < 0.4:
+        s.prefix_caching, s.tiers, s.requests = True, [], rng.randint(16, 24)
+        s.host_tokens = rng.choice([120, 250])
+        s.device_blocks = int(
+            rng.choice([1.2, 2]) * sum(MAX_MODEL_LEN // g.block for g in s.groups)
+        )
+        s.max_running, s.settings["store_threshold"] = rng.choice([1, 1, 2]), 0
+        s.settings.pop("tenant_quotas", None)
+        s.rates = {name: rate / 4 for name, rate in s.rates.items()}
+
+
 def draw_tiers(rng, s):
     if rng.random() < 0.5:
         return

@@ -10,6 +10,7 @@ class Purpose(Enum):
     """Which traffic a call to a manager is about."""
 
     DEVICE = "between the device and RAM"
+    SPILL = "from the device to RAM, after the request has finished"
     TIER_READ = "from a storage tier into RAM, while the request waits to run"
     TIER_WRITE = "from RAM to a storage tier, maybe after the request has finished"
 

@@ -33,6 +33,7 @@ class Lease:
     holders: int = 1
     sighting: Sighting | None = None
     declinable: bool = True
+    may_evict: bool = True
     stored_end: int = 0
     resume_points: set[int] = field(default_factory=set)
     """Chunk boundaries whose windows and states outlast the lease."""
@@ -162,7 +163,11 @@ class HostCache:
         tip = lease.tip
         if tip.end >= stop or not self.is_current(lease):
             return lease
-        if lease.sighting and tip.users == tip.sightings == 1 and not tip.children:
+        if (
+            lease.sighting
+            and tip.users == tip.sightings == 1
+            and not (tip.children or tip.waiters or tip.parked)
+        ):
             self.index.lengthen(tip, keys, stop)
         else:
             lease.tip = self.index.enter(tip, keys, stop)

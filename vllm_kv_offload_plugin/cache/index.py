@@ -10,6 +10,7 @@ from .lookup import longest_expected
 from .policies.base import Policy
 from .ranking import Ranking
 from .tree import HIT, LOOSE, MISS, Run, Shape, Shelf
+from .victims import Victims
 
 _LOOSE_AS_HIT = bytes.maketrans(bytes([LOOSE]), bytes([HIT]))
 # Bounds the history of short requests, whose tables would otherwise pause the engine as they grow.
@@ -34,12 +35,15 @@ class Index:
     ) -> None:
         self.root = Run(None, 0, bytearray(), 0)
         self.policy = policy
+        self.victims = Victims(policy)
         self.accounts = accounts
         self.now = 0.0
         self.known_chunks = 0
         self.resident_chunks = 0
         self.leased_chunks = 0
         """The resident ones that are kept from eviction."""
+        self.awaited_chunks = 0
+        self.has_evicted = False
         self.evicted_chunks = [0, 0]
         """Two counts: chunks that only one request ever contained, and chunks that were reused."""
         self._layout = layout
@@ -63,7 +67,7 @@ class Index:
         runs = [self.root, *self.root.descendants()]
         for run in runs:
             run.children.clear()
-            run.note = None
+            run.note = run.parked = None
         while runs:  # Leaves first, or freeing a deep branch would recurse along it.
             runs.pop().parent = None
 
@@ -100,23 +104,29 @@ class Index:
         tokens = longest_expected(layout, answers, 0, run.end * layout.chunk_tokens)
         return tokens // layout.chunk_tokens
 
-    def enter(self, tip: Run, keys: Keys, stop: int) -> Run:
-        """Extend a used path from `tip` to chunk `stop` of `keys`, and return its new tip."""
+    def reach(self, tip: Run, keys: Keys, stop: int) -> Run:
+        """Follow `keys` on from `tip`, and return a run that ends at chunk `stop`."""
         run, known = tip.follow(keys, stop)
         if known < run.end:
             lower, run = run, run.split(known)
-            self._rank(lower)
+            self.rank(lower)
             if not lower.resident:
                 self._superseded.pop(lower, None)
         if known < stop:
-            run = run.add_child(keys, stop)
+            parent, run = run, run.add_child(keys, stop)
             self.known_chunks += stop - known
+            self._forgettable.discard(parent)
+        return run
+
+    def enter(self, tip: Run, keys: Keys, stop: int) -> Run:
+        """Extend a used path from `tip` to chunk `stop` of `keys`, and return its new tip."""
+        run = self.reach(tip, keys, stop)
         entered: Run | None = run
         while entered is not None and entered is not tip:
             entered.users += 1
             if entered.users == 1:
                 self.leased_chunks += entered.resident
-                self._rank(entered)
+                self.rank(entered)
             entered = entered.parent
         return run
 
@@ -140,10 +150,10 @@ class Index:
                 for group in self._sparse_groups:
                     if LOOSE in (states := run.shelves[group].states):
                         self.remove(run, group, LOOSE, 0, len(states))
-        self._rank(tip)
+        self.rank(tip)
         if resident := next((run for run in reversed(path) if run.resident), None):
             self._trim(resident)
-        self._forget()
+        self.forget()
 
     def supersede(self, tip: Run, point: int) -> None:
         """A conversation has moved on to `point`. Its earlier points go first when room is short.
@@ -192,7 +202,9 @@ class Index:
                 self._resize(run, gained)
             run = run.parent
 
-    def make_room(self, frames: int, account: Account, newcomer: Run | None) -> None:
+    def make_room(
+        self, frames: int, account: Account, newcomer: Run | None, is_judged: bool = True
+    ) -> None:
         """Evict until `frames` are free, or the policy declines `newcomer` or offers no more."""
         while (lacking := frames - self._pool.free_count) > 0:
             payers, is_entitled = [account.number], False
@@ -201,18 +213,24 @@ class Index:
                 payers = self.accounts.borrowers(self._chunk_frames) + payers * (not is_entitled)
             if self._drop_superseded(payers):
                 continue
-            victim = self.policy.victim(payers, None if is_entitled else newcomer, self.now)
+            victim = self.victims.choose(
+                payers, None if is_entitled else newcomer, self.now, is_judged
+            )
             if victim is None:
                 break
             chunks = -(-lacking // self._chunk_frames)
             if (payer := self.accounts.all[victim.account]) is not account:
                 chunks = min(chunks, (payer.used - payer.share) // self._chunk_frames)
-            before = self.resident_chunks
+            before, is_loss = (
+                self.resident_chunks,
+                not (victim.parked and self.victims.trusts_device),
+            )
             self._shrink(victim, max(victim.resident - chunks, 0))
             if self._sparse_groups:
                 self._trim(victim if victim.resident else victim.parent)
-            self.evicted_chunks[victim.sightings > 1] += before - self.resident_chunks
-        self._forget()
+            self.evicted_chunks[victim.sightings > 1] += (before - self.resident_chunks) * is_loss
+            self.has_evicted |= is_loss
+        self.forget()
 
     def _trim(self, run: Run | None) -> None:
         """Cut an unused branch back to its last resume point, and rank what is left."""
@@ -223,7 +241,7 @@ class Index:
             if end < run.start + run.resident:
                 self._shrink(run, max(end - run.start, 0))
             if run.resident:
-                self._rank(run)
+                self.rank(run)
                 break
             run = run.parent
 
@@ -238,9 +256,9 @@ class Index:
             run.shelves = ()
             self._superseded.pop(run, None)
             run.parent.resident_children -= 1
-            self._rank(run.parent)
+            self.rank(run.parent)
         if was_whole or not resident:
-            self._rank(run)
+            self.rank(run)
 
     def _resize(self, run: Run, chunks: int) -> None:
         run.resident += chunks
@@ -248,22 +266,23 @@ class Index:
         self.leased_chunks += chunks if run.users else 0
         self.policy.resized(run, chunks)
 
-    def _rank(self, run: Run) -> None:
+    def rank(self, run: Run) -> None:
         """Bring up to date whether `run` may be evicted, and whether it may be forgotten."""
         if _is_candidate(run):
             if self._sparse_groups:
                 run.worth = _worth(run)
-            self.policy.add_candidate(run)
+            self.victims.offer(run)
         else:
-            self.policy.remove_candidate(run)
-        if run.users or run.children or run.resident == run.length:
+            self.victims.withdraw(run)
+        if run.users or run.children or run.resident == run.length or run.waiters or run.parked:
             self._forgettable.discard(run)
         else:
             self._forgettable.add(run, run.last_used)
 
-    def _forget(self) -> None:
+    def forget(self) -> None:
         while run := self._forgettable.lowest():
-            excess = self.known_chunks - self.resident_chunks - self._history_chunks
+            history = self.known_chunks - self.resident_chunks - self.awaited_chunks
+            excess = history - self._history_chunks
             if len(self._forgettable) > self._most_forgettable:
                 excess = run.length
             if excess <= 0:
@@ -275,7 +294,7 @@ class Index:
                 del run.parent.children[run.first_key]
                 self.policy.forgotten(run, self.now)
                 run.note = None
-                self._rank(run.parent)
+                self.rank(run.parent)
             del run.keys[length * len(run.keys) // run.length :]
             run.length = length
             if length == run.resident:

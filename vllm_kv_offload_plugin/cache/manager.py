@@ -178,7 +178,8 @@ class OffloadingManager:
     def _reserve(self, lease: Lease, blocks: range) -> Slots | None:
         cache, size = self._cache, self._shape.block_frames
         if cache.pool.free_count < len(blocks) * size:
-            self._make_room(lease, blocks)
+            if lease.may_evict:
+                self._make_room(lease, blocks)
             blocks = blocks[: cache.pool.free_count // size]
             if not blocks:
                 return None
@@ -192,10 +193,13 @@ class OffloadingManager:
     def _make_room(self, lease: Lease, blocks: range) -> None:
         """A request's runs differ in value: its prefix may get in although its tail does not."""
         cache, (per_chunk, size) = self._cache, self._shape
-        # Attention KV that has been admitted would be useless without its window or state.
-        follows_dense = self.group.is_sparse and not all(g.is_sparse for g in cache.layout.groups)
-        if follows_dense or not (lease.declinable and cache.may_decline):
+        if not (lease.declinable and cache.may_decline):
             cache.index.make_room(len(blocks) * size, lease.account, None)
+            return
+        # Attention KV that has been admitted would be useless without its window or state.
+        if self.group.is_sparse and not all(group.is_sparse for group in cache.layout.groups):
+            last = next(lease.shelves(self.group.index, blocks))[0]
+            cache.index.make_room(len(blocks) * size, lease.account, last, is_judged=False)
             return
         run: Run | None = lease.tip
         while run is not None and run.end * per_chunk > blocks.start:

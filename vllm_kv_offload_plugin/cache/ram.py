@@ -7,14 +7,19 @@ from typing import Any, NamedTuple
 from .context import Purpose, ReqContext
 from .groups import KVGroup
 from .history import History, history_of
-from .host_cache import HostCache, Sighting, Slots
+from .host_cache import HostCache, Lease, Sighting, Slots
 from .keys import Keys
 from .manager import OffloadingManager
+from .parking import Parking
+from .queue import Queue
 from .retention import Retentions
+from .spacing import spaced_points
 
 OnStored = Callable[[Any, int, range], None]
 """Gets the `origin` that `complete_store` was given, a group, and blocks that are now hits."""
 
+# RAM that is this many times the device loses little by holding a copy of all of it.
+_MIRRORED_FROM = 8
 _TRAFFIC_METHODS = ("lookup", "prepare_load", "complete_load", "prepare_store", "complete_store")
 
 
@@ -34,7 +39,9 @@ class Ram:
         *,
         retained_share: float = 0.0,
         on_stored: OnStored | None = None,
+        device_chunks: int = 0,
     ) -> None:
+        """With `device_chunks`, the size of the device's cache, RAM may leave KV to that cache."""
         self._cache = cache
         self._on_stored = on_stored
         self._retentions = Retentions(cache, retained_share)
@@ -51,6 +58,20 @@ class Ram:
             manager if _takes_purpose(manager) else OffloadingManager(manager.group, cache)
             for manager in self.managers
         ]
+        self.spills = (
+            self.capacity_chunks < _MIRRORED_FROM * device_chunks
+            and self.tier_managers == self.managers
+            and len(cache.index.accounts.all) == 1
+            # vLLM frees windows and states without notice, so they can't wait.
+            and not any(group.is_sparse for group in self.layout.groups)
+        )
+        """Whether KV is stored only shortly before the device drops it, once RAM is full."""
+        self._device_chunks = device_chunks
+        self._follow_index()
+
+    def _follow_index(self) -> None:
+        self._queue = Queue(self._cache.index)
+        self.parking = Parking(self._cache.index, self._device_chunks)
 
     @property
     def now(self) -> float:
@@ -70,6 +91,7 @@ class Ram:
     def reset(self) -> None:
         self._retentions.clear()
         self._cache.reset()
+        self._follow_index()
         for manager in self.managers:
             manager.reset()
 
@@ -79,20 +101,63 @@ class Ram:
 
     # A request's life.
 
+    def expect(self, keys: Keys, chunks: int, context: ReqContext, at_front: bool = False) -> None:
+        """The request has joined the queue, and may load its first `chunks`."""
+        self._queue.join(
+            keys, min(chunks, len(keys), self.capacity_chunks), context, at_front=at_front
+        )
+
     def preview(self, keys: Keys, context: ReqContext) -> Sighting:
         """What `touch` would return now. Changes nothing."""
         admitted = min(manager.admit(keys, context) for manager in self.managers)
         return Sighting(self._cache.fork(keys, context), min(admitted, self.capacity_chunks))
 
+    def points_along(self, hit: int, end: int) -> list[int]:
+        """Resume points for a hybrid's new text, from chunk `hit` to `end`, for other questions."""
+        spare = self._cache.pool.free_count - self._cache.frames_to_resume(end)
+        return spaced_points(self.layout, self.block_frames, hit, end, spare)
+
     def touch(self, keys: Keys, context: ReqContext) -> Sighting:
         sightings = [manager.touch(keys, context) for manager in self.managers]
+        self._queue.leave(context)
+        if self.spills and (lease := self._lease_of(context)):
+            self.parking.in_use(lease.tip)
+            lease.may_evict = not self.parking.is_device_full
         return min(sightings, key=lambda sighting: sighting.admitted)
+
+    def _lease_of(self, context: ReqContext) -> Lease | None:
+        lease = self._cache.leases.get(context)
+        return lease if lease and self._cache.is_current(lease) else None
+
+    def store_now(self, context: ReqContext, admitted: int) -> bool:
+        """Let a running request's stores evict, since the device will have no room to keep it.
+
+        Returns whether that is news, so that its chunks should be offered again.
+        """
+        lease = self._lease_of(context)
+        if lease is None or lease.may_evict:
+            return False
+        lease.may_evict, lease.sighting = True, Sighting(fork=0, admitted=admitted)
+        return True
+
+    def park(self, keys: Keys, chunks: int, context: ReqContext, cargo: Any) -> int:
+        """Before `request_finished`: the device keeps `chunks`. Returns how many it should."""
+        if self._lease_of(context) is None:
+            return chunks
+        lease = self._cache.lease(keys, chunks, context)
+        tip = (
+            self._cache.index.reach(self._cache.index.root, keys, chunks)
+            if lease.tip.end > chunks
+            else lease.tip
+        )
+        return self.parking.park(tip, keys, context, cargo)
 
     def request_preempted(self, context: ReqContext) -> None:
         for manager in self.managers:
             manager.request_preempted(context)
 
     def request_finished(self, context: ReqContext) -> None:
+        self._queue.leave(context)
         for manager in self.managers:
             manager.request_finished(context)
 
@@ -132,7 +197,7 @@ class Ram:
             self._cache.pool.release(slots.frames)
             self._quarantined_frames -= len(slots.frames)
 
-    # The tiers' traffic, which comes before a request runs or after it has ended.
+    # Spills and the tiers' traffic, which come before a request runs or after it has ended.
 
     def tier_answers(self, keys: Keys, context: ReqContext, purpose: Purpose) -> list[bytes]:
         return [manager.lookup(keys, context, purpose=purpose) for manager in self.tier_managers]
@@ -152,8 +217,23 @@ class Ram:
     def hold(self, keys: Keys, chunks: int, context: ReqContext, purpose: Purpose) -> None:
         """Keep the first chunks from eviction until `let_go`. It counts as no request."""
         lease = self._cache.lease(keys, chunks, context, purpose)
-        if purpose is Purpose.TIER_READ:
-            lease.sighting, lease.declinable = Sighting(fork=0, admitted=chunks), False
+        if purpose is not Purpose.TIER_WRITE:
+            lease.sighting = Sighting(fork=0, admitted=chunks)
+            lease.declinable = purpose is Purpose.SPILL
+
+    def prepare_spill(self, keys: Keys, chunks: int, context: ReqContext) -> list[Slots]:
+        """Reserve room for what RAM lacks of a finished request, as far as the policy wants it."""
+        chunks, size = min(chunks, self.capacity_chunks), self.layout.chunk_tokens
+        self.hold(keys, chunks, context, Purpose.SPILL)
+        stores = [
+            slots
+            for manager in self.managers
+            for slots in manager.prepare_store(
+                keys, manager.group.needed_blocks(chunks * size), context, purpose=Purpose.SPILL
+            )
+        ]
+        self.let_go(context, Purpose.SPILL)
+        return stores
 
     def let_go(self, context: ReqContext, purpose: Purpose) -> None:
         self._cache.pause(context, purpose)

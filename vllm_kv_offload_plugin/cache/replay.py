@@ -1,48 +1,52 @@
 """Serves requests from a cache as the scheduler half does, with copies that end at once."""
 
-from .context import ReqContext
+from .context import Purpose, ReqContext
 from .host_cache import HostCache, Slots
 from .keys import Keys
 from .lookup import longest_ready
-from .manager import OffloadingManager
+from .ram import Ram
 
 
 class Replay:
-    def __init__(self, cache: HostCache) -> None:
+    def __init__(self, cache: HostCache, device_chunks: int = 0) -> None:
         self.cache = cache
-        self.managers = [OffloadingManager(group, cache) for group in cache.layout.groups]
-        self.written_frames = 0
+        self.ram = Ram(cache, device_chunks=device_chunks)
+        self.managers = self.ram.managers
 
-    def hit(self, keys: Keys, context: ReqContext) -> int:
+    def hit(self, keys: Keys, context: ReqContext, on_device: int = 0) -> int:
         """In chunks."""
-        layout = self.cache.layout
+        layout, size = self.cache.layout, self.cache.layout.chunk_tokens
         answers = [manager.lookup(keys, context) for manager in self.managers]
-        return (
-            longest_ready(layout, answers, 0, len(keys) * layout.chunk_tokens)
-            // layout.chunk_tokens
-        )
+        return longest_ready(layout, answers, on_device * size, len(keys) * size) // size
 
-    def start(self, keys: Keys, context: ReqContext) -> list[Slots]:
+    def start(self, keys: Keys, context: ReqContext, is_tight: bool = False) -> list[Slots]:
         """Returns the request's stores in flight."""
-        fork, admitted = min(manager.touch(keys, context) for manager in self.managers)
-        self.cache.index.policy.step(self.cache.now)
+        fork, admitted = self.ram.touch(keys, context)
+        if is_tight:
+            self.ram.store_now(context, admitted)
+        self.ram.step()
         end = min(len(keys), admitted)
+        is_hybrid = any(manager.group.is_sparse for manager in self.managers)
+        along = self.ram.points_along(self.hit(keys, context), end) if is_hybrid else []
         stores = []
         for manager in sorted(self.managers, key=lambda manager: manager.group.is_sparse):
-            points = {min(fork, end), end} if manager.group.is_sparse else {end}
+            points = {min(fork, end), *along, end} if manager.group.is_sparse else {end}
             for point in sorted(points - {0}):
                 blocks = manager.group.needed_blocks(point * self.cache.layout.chunk_tokens)
                 stores += manager.prepare_store(keys, blocks, context)
         return stores
 
-    def complete(self, stores: list[Slots], context: ReqContext) -> None:
+    def complete(
+        self, stores: list[Slots], context: ReqContext, purpose: Purpose = Purpose.DEVICE
+    ) -> None:
         for slots in stores:
-            self.managers[slots.group].complete_store(slots, context, written=len(slots.blocks))
-            self.written_frames += len(slots.frames)
+            self.ram.complete_store(slots, context, len(slots.blocks), None, purpose)
+
+    def spill(self, keys: Keys, chunks: int, context: ReqContext) -> None:
+        self.complete(self.ram.prepare_spill(keys, chunks, context), context, Purpose.SPILL)
 
     def finish(self, context: ReqContext) -> None:
-        for manager in self.managers:
-            manager.request_finished(context)
+        self.ram.request_finished(context)
 
     def serve(self, keys: Keys, context: ReqContext, now: float) -> int:
         self.cache.now = now

@@ -114,6 +114,10 @@ class Run(Struct, gc=False, eq=False):
     """The number of the account that pays for it while it is resident."""
     worth: float = 1.0
     """On a hybrid, the chunks that it makes resumable for each frame that it takes."""
+    waiters: dict[int, None] | None = None
+    """The places in the queue of the waiting requests that contain it, the nearest first."""
+    parked: Any = None
+    """Set while the device's own cache is trusted to hold it."""
     note: Any = None
     """The policy's own. Both halves of a split run get the same one."""
 
@@ -193,6 +197,7 @@ class Run(Struct, gc=False, eq=False):
         upper.users, upper.sightings = self.users, self.sightings
         upper.last_used, upper.note, upper.stored_end = self.last_used, self.note, self.stored_end
         upper.priority, upper.account, upper.worth = self.priority, self.account, self.worth
+        upper.waiters, upper.parked = self.waiters and self.waiters.copy(), self.parked
         upper.resident, upper.shelves = min(self.resident, length), self.shelves
         self.resident -= upper.resident
         self.shelves = tuple(shelf.cut(length) for shelf in upper.shelves) if self.resident else ()

@@ -6,15 +6,15 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..cache.context import ReqContext
 from ..cache.host_cache import HostCache
-from ..cache.keys import Keys
 from ..cache.replay import Replay
 from ..config import ConfigError, Settings
 from ..connector.budget import plan_pools
 from ..sizes import format_size, parse_size
 from ..spec import find_policy
 from .console import Columns, positive, progress, table, typed
+from .device import Device
+from .engine_replay import replay_hits
 from .errors import UsageError
 from .model_shape import KV_DTYPES, ModelShape, one_group, shape_of
 from .optimum import Optimum
@@ -38,6 +38,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model", help="a folder, a config.json or a Hugging Face name")
     add("--kv-dtype", choices=KV_DTYPES, help="default: the model's own")
     add("--disk", type=typed(parse_size), help="add a disk tier of this size; needs --model")
+    add("--device-blocks", type=typed(positive), default=0, help="the size of vLLM's own cache")
+    add("--queue", type=typed(positive), default=0, help="how many requests wait; default: none")
+    add("--no-spill", action="store_true", help='as with the setting "spill": false')
     add("--policy", default="hazard", help="hazard (default), lru, arc, or one of your own")
     add("--policy-module", help="the module that defines --policy")
     add("--plot", type=Path, nargs="?", const=Path("plan.png"), help="draw the curves to a file")
@@ -46,6 +49,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 class _Result(NamedTuple):
     hits: list[int]
     written_blocks: int
+
+
+class _Engine(NamedTuple):
+    device_blocks: int = 0
+    waiting: int = 0
+    spills: bool = False
 
 
 class _Planner:
@@ -59,7 +68,7 @@ class _Planner:
             plan.frame_bytes[0] if len(shape.block_bytes) > 1 else shape.block_bytes[0]
         )
 
-    def replay(self, size: int, policy: Any) -> _Result:
+    def replay(self, size: int, policy: Any, engine: _Engine) -> _Result:
         frames = min(size // self._frame_bytes, self._frames_for_all())
         if frames > _MOST_FRAMES:
             raise UsageError(f"{format_size(size)} is too large to replay. Give a smaller size.")
@@ -67,13 +76,12 @@ class _Planner:
         cache = HostCache(
             self._shape.layout, self._block_frames, frames, policy, history_chunks=history
         )
-        replay, hits = Replay(cache), []
-        for request in self._trace.requests:
-            context = ReqContext("", prompt_tokens=request.tokens)
-            keys = Keys.from_packed(request.blocks.tobytes(), request.blocks.itemsize)
-            hits.append(replay.serve(keys, context, request.seconds))
+        device = Device(engine.device_blocks)
+        replay, hits = Replay(cache, device.size * engine.spills), []
+        for hit in replay_hits(self._trace, replay, device, engine.waiting):
+            hits.append(hit)
             self._progress.update()
-        written = replay.written_frames * self._frame_bytes
+        written = replay.ram.stored_frames * self._frame_bytes
         return _Result(hits, round(written / _block_bytes(self._shape)))
 
     def _frames_for_all(self) -> int:
@@ -123,12 +131,12 @@ def _rows(
     defaults = sorted({max(round(share * trace.unique_blocks), 1) for share in _DEFAULT_SHARES})
     sizes = options.ram or [blocks * block_bytes for blocks in options.blocks or defaults]
     replays = len(sizes) * len({policy, lru}) + bool(options.disk)
-    rows = []
+    engine, rows = _Engine(options.device_blocks, options.queue, not options.no_spill), []
     with progress(total=replays * len(trace.requests), unit=" requests") as bar:
         planner, optimum = _Planner(trace, shape, bar), Optimum(trace)
-        on_disk = planner.replay(options.disk, lru).hits if options.disk else None
+        on_disk = planner.replay(options.disk, lru, _Engine()).hits if options.disk else None
         for size in sizes:
-            results = {p: planner.replay(size, p) for p in {policy, lru}}
+            results = {p: planner.replay(size, p, engine) for p in {policy, lru}}
             row = {
                 "blocks": size // block_bytes,
                 "hit_ratio": sum(results[policy].hits) / total,
@@ -137,7 +145,9 @@ def _rows(
                 "lru_written_blocks": results[lru].written_blocks,
             }
             if not all(group.is_sparse for group in shape.layout.groups):
-                row["optimum_hit_ratio"] = optimum.hits(size // block_bytes) / total
+                row["optimum_hit_ratio"] = (
+                    optimum.hits(size // block_bytes + engine.device_blocks) / total
+                )
             if options.model:
                 row["bytes"] = size
             if on_disk:

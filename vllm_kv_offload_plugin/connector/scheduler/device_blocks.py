@@ -5,14 +5,18 @@ hears of it. So a store's blocks are pinned, which keeps them from reuse, or els
 voids the store from the first reused block on.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
+from operator import and_, attrgetter, is_
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from ..vllm.protocols import Block, BlockPool
 
 # Of the device's blocks. Beyond this share, the oldest pins become watches.
 _MOST_PINNED = 0.25
+_hash_of = attrgetter("block_hash")
 
 
 class _PoolLog:
@@ -44,7 +48,34 @@ class Source:
     moved: list[Block] = field(default_factory=list)
 
 
+class Cached(NamedTuple):
+    """Blocks in the device's prefix cache. One that is handed on loses its hash object for good."""
+
+    blocks: Sequence[Block]
+    hashes: Sequence[bytes | None]
+
+    @classmethod
+    def of(cls, blocks: Sequence[Block]) -> "Cached":
+        return cls(blocks, list(map(_hash_of, blocks)))
+
+    def part(self, start: int, stop: int) -> "Cached":
+        return Cached(self.blocks[start:stop], self.hashes[start:stop])
+
+    def is_intact(self, position: int) -> bool:
+        return self.blocks[position].block_hash is self.hashes[position]
+
+    def each_is_intact(self) -> Iterator[bool]:
+        is_same = map(is_, map(_hash_of, self.blocks), self.hashes)
+        return map(and_, is_same, map(bool, self.hashes))
+
+    def intact(self) -> int:
+        """How many of the first blocks still hold what they did."""
+        return [*self.each_is_intact(), False].index(False)
+
+
 class DeviceBlocks:
+    """The one owner of our pins and watches, and of the order of vLLM's free blocks."""
+
     def __init__(self, pool: BlockPool) -> None:
         self._pool = pool
         self._log = _POOL_LOGS.setdefault(pool, _PoolLog(pool.num_gpu_blocks))
@@ -52,6 +83,15 @@ class DeviceBlocks:
         self._pinned: dict[Source, None] = {}
         self._pinned_blocks = 0
         self._unmoved: set[Source] = set()
+
+    @staticmethod
+    def can_order(pool: BlockPool) -> bool:
+        return hasattr(pool, "deprioritize_blocks")
+
+    def drop_first(self, cached: Cached) -> None:
+        """Have vLLM hand these on before other cached blocks, and their last one first."""
+        intact = list(compress(cached.blocks, cached.each_is_intact()))
+        self._pool.deprioritize_blocks(reversed(intact))  # type: ignore[attr-defined]
 
     def pin(self, owner: object, blocks: Sequence[Block]) -> Source:
         self._pool.touch(blocks)

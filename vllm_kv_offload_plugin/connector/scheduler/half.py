@@ -27,6 +27,7 @@ from .phases import WITH_BLOCKS, Phase
 from .recorder import TraceRecorder
 from .requests import Tracked
 from .resume_points import ResumePoints
+from .spills import Spills, device_chunks
 from .starvation import Starvation
 from .store_jobs import StoreJobs
 from .stores import Stores
@@ -59,7 +60,9 @@ class SchedulerHalf:
                 pool.num_hash_lookahead_tokens,
                 settings.self_describing_kv_events,
             )
-        self._ram = ram = _open_ram(spec, plan, self._events)
+        # A tier is reached through RAM, and should have the KV before a crash can lose it.
+        on_device = device_chunks(model, device) if settings.spill and not tiers else 0
+        self._ram = ram = _open_ram(spec, plan, self._events, on_device)
         self._jobs = jobs = JobTable(handshakes[0].worker_count)
         self._tally = tally = Tally()
         self._blocks = blocks = DeviceBlocks(pool)
@@ -67,9 +70,10 @@ class SchedulerHalf:
         self._loads = Loads(model, device, blocks, ram, jobs, tally, in_step_frames)
         self._lookups = Lookups(ram, self._loads, tally, settings.lookup_timeout_s)
         self._is_hybrid = any(group.is_sparse for group in model.layout.groups)
-        self._points = ResumePoints(model, device)
+        self._points = ResumePoints(model, device, ram)
         self._store_jobs = StoreJobs(ram, blocks, jobs, tally)
-        self._stores = Stores(model, device, self._points, self._store_jobs)
+        self._spills = Spills(model, device, blocks, ram, self._store_jobs) if ram.spills else None
+        self._stores = Stores(model, device, self._points, self._store_jobs, self._spills)
         self._tiers = Tiers(tiers, settings, ram, frame_bytes, jobs, tally, self._events)
         self._starvation = Starvation(
             blocks, settings.lookup_timeout_s, settings.transfer_timeout_s
@@ -101,6 +105,12 @@ class SchedulerHalf:
         self._never_allocated.add(tracked)
         hints.apply_releases(self._ram, context)
         self._tiers.prefetches.add(tracked, self._accounting.open(context))
+        self._expect(tracked)
+
+    def _expect(self, tracked: Tracked, at_front: bool = False) -> None:
+        chunks = tracked.loadable_tokens() // self._model.layout.chunk_tokens
+        if chunks:
+            self._ram.expect(tracked.current_keys(), chunks, tracked.context, at_front)
 
     def may_load(self, request: Request) -> bool:
         return self._lookups.peek(self._requests[request.request_id])
@@ -145,6 +155,8 @@ class SchedulerHalf:
             start = lookup.device_tokens
             self._loads.start(tracked, tables, start, start + load_tokens)
         self._tiers.allocated(tracked)
+        if self._spills:
+            self._spills.allocated(tracked, lookup.device_tokens)
 
     def _started(self, tracked: Tracked, lookup: Lookup, load_tokens: int) -> None:
         self._never_allocated.remove(tracked)
@@ -166,6 +178,7 @@ class SchedulerHalf:
             self._lose_blocks(tracked, Phase.PREEMPTED)
             self._tiers.preempted(tracked)
             self._ram.request_preempted(tracked.context)
+            self._expect(tracked, at_front=True)
 
     def _lose_blocks(self, tracked: Tracked, phase: Phase) -> None:
         tracked.enter(phase)
@@ -181,6 +194,8 @@ class SchedulerHalf:
             self._starvation.nothing_ran(self._requests.values(), now)
         self._ram.step()
         self._tiers.before_stores()
+        if self._spills:
+            self._spills.plan_step()
         for new in step.scheduled_new_reqs:
             tracked = self._requests[new.req_id]
             tracked.enter(Phase.RUNNING)
@@ -214,6 +229,8 @@ class SchedulerHalf:
     def end_step(self) -> Sequence[Event]:
         """Returns the step's KV events."""
         self._blocks.postpone_reuse()
+        if self._spills:
+            self._spills.end_step()
         self._tiers.end_step(self._clock)
         return self._events.take() if self._events else ()
 
@@ -278,7 +295,7 @@ class _PoolJob(Job):
         logger.info("The KV pool is ready, and offloading begins.")
 
 
-def _open_ram(spec: OffloadingSpec, plan: PoolPlan, events: Events | None) -> Ram:
+def _open_ram(spec: OffloadingSpec, plan: PoolPlan, events: Events | None, on_device: int) -> Ram:
     settings, frame_bytes = spec.settings, sum(plan.frame_bytes)
     announcer = events and Announcer(events, "CPU")
     cache = HostCache(
@@ -296,4 +313,5 @@ def _open_ram(spec: OffloadingSpec, plan: PoolPlan, events: Events | None) -> Ra
         spec.create_manager,
         retained_share=settings.max_retained_share,
         on_stored=announcer.stored_blocks if announcer else None,
+        device_chunks=on_device,
     )

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ...cache.groups import Kind, KVGroup
+from ...cache.ram import Ram
 from ..model import Model
 from ..vllm import compat
 from ..vllm.protocols import Block, DeviceCache, Request
@@ -21,10 +22,11 @@ class _Points:
 
 
 class ResumePoints:
-    def __init__(self, model: Model, device: DeviceCache) -> None:
+    def __init__(self, model: Model, device: DeviceCache, ram: Ram) -> None:
         self._size = model.layout.chunk_tokens
         self._state_tokens = model.prompt_state_tokens
         self._device = device
+        self._ram = ram
         self._points: dict[Tracked, _Points] = {}
 
     def choose(self, tracked: Tracked, fork: int, limit: int, hit: range) -> None:
@@ -35,6 +37,7 @@ class ResumePoints:
         request = tracked.request
         prompt = min(self._reusable_tokens(request) // self._size, limit)
         wanted = {prompt, fork, request.shared_prefix_boundary // self._size}
+        wanted.update(self._ram.points_along(hit.stop // self._size, prompt))
         points = sorted(point for point in wanted if 0 < point <= limit)
         self._points[tracked] = _Points(prompt, tuple(points), points)
         if hit:

@@ -1,7 +1,7 @@
 """Gathers a step's stores into one job, and publishes them when it ends."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ...cache.context import Purpose, ReqContext
@@ -23,6 +23,8 @@ class _Store(NamedTuple):
     slots: Slots
     source: Source
     origin: Origin | None
+    purpose: Purpose
+    then: Callable[[], None] | None
 
 
 class StoreJobs:
@@ -42,8 +44,20 @@ class StoreJobs:
             tracked.current_keys(), range(first, stop), context, lasting=lasting
         ):
             blocks = sources[slots.blocks.start - first : slots.blocks.stop - first]
-            source = self._blocks.pin(context, blocks)
-            self._planned.append(_Store(context, slots, source, tracked.origin()))
+            self.add(context, slots, blocks, tracked.origin(), Purpose.DEVICE)
+
+    def add(
+        self,
+        context: ReqContext,
+        slots: Slots,
+        blocks: Sequence[Block],
+        origin: Origin | None,
+        purpose: Purpose,
+        then: Callable[[], None] | None = None,
+    ) -> None:
+        """Copy `blocks` to `slots`. `then` is called once they are no longer read."""
+        source = self._blocks.pin(context, blocks)
+        self._planned.append(_Store(context, slots, source, origin, purpose, then))
 
     @property
     def has_planned(self) -> bool:
@@ -54,7 +68,7 @@ class StoreJobs:
             return []
         stores, self._planned = self._planned, []
         by_group: dict[int, tuple[array[int], array[int]]] = {}
-        for _, slots, source, _ in stores:
+        for _, slots, source, *_ in stores:
             ids, frames = by_group.setdefault(slots.group, (array("i"), array("i")))
             ids += block_ids(source.blocks)
             frames += slots.frames
@@ -75,12 +89,14 @@ class _StoreJob(Job):
     def finish(self, success: bool) -> None:
         if not success:
             self._tally.add(metrics.STORE_FAILURES)
-        for context, slots, source, origin in self._stores:
+        for context, slots, source, origin, purpose, then in self._stores:
             intact = self._blocks.release(source)
             if intact < len(slots.blocks):
                 self._tally.add(metrics.VOIDED_BLOCKS, len(slots.blocks) - intact)
             written = intact if success else 0
-            self._ram.complete_store(slots, context, written, origin, Purpose.DEVICE)
+            self._ram.complete_store(slots, context, written, origin, purpose)
+            if then:
+                then()
 
     def quarantine(self) -> None:
         self._ram.quarantine(store.slots for store in self._stores)

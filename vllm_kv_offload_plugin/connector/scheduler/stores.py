@@ -10,6 +10,7 @@ from ..vllm.protocols import DeviceCache
 from .phases import Phase
 from .requests import Tracked
 from .resume_points import ResumePoints
+from .spills import Spills
 from .store_jobs import StoreJobs
 from .timetable import Timetable
 
@@ -34,9 +35,15 @@ class _Progress:
 
 class Stores:
     def __init__(
-        self, model: Model, device: DeviceCache, points: ResumePoints, jobs: StoreJobs
+        self,
+        model: Model,
+        device: DeviceCache,
+        points: ResumePoints,
+        jobs: StoreJobs,
+        spills: Spills | None,
     ) -> None:
         self._model, self._device, self._points, self._jobs = model, device, points, jobs
+        self._spills = spills
         self._size = model.layout.chunk_tokens
         groups = list(zip(model.layout.groups, model.vllm_group_ids, strict=True))
         self._dense = [(group, group_id) for group, group_id in groups if not group.is_sparse]
@@ -73,6 +80,8 @@ class Stores:
         if may_store and not self._model.states_lag:
             self._advance(tracked, scheduled=0)
         progress = self._progress.pop(tracked, None)
+        if self._spills and progress and has_blocks and tracked.phase is Phase.RUNNING:
+            self._spills.finished(tracked, progress.limit)
         return min(progress.stored, len(tracked.current_keys())) if progress else 0
 
     def plan_step(self, scheduled: Mapping[str, int]) -> None:
@@ -111,6 +120,8 @@ class Stores:
         if keys is not progress.keys and not self._follows_new_keys(progress, keys):
             self.end(tracked)
             return
+        if self._spills and self._spills.must_store_now(tracked, progress.limit):
+            progress.stored = 0
         stop = min(final // self._size, keys.count, progress.limit)
         if stop <= progress.stored:
             return
