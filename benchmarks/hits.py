@@ -3,20 +3,23 @@
 import argparse
 import random
 import tempfile
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from torch_cpu_platform.tiny_models import write_models
 
-from tests.engine.harness import engine, prompt, transfer_config
+from tests.engine.harness import Engine, engine, prompt, transfer_config
 from vllm_kv_offload_plugin import cli
-from vllm_kv_offload_plugin.cli.trace import read_trace
+from vllm_kv_offload_plugin.cli.trace import Trace, read_trace
 
 from .engines import (
     BLOCK_TOKENS,
     ONE_LAYER_BLOCK_BYTES,
     both,
     built_in,
+    engine_process,
     one_layer_model,
     use_cpu_platform,
 )
@@ -25,25 +28,45 @@ from .report import print_ratios
 _AT_ONCE = 8
 
 
+def _replay(running: Engine, trace: Trace, waiting: int) -> float:
+    """Each of the trace's blocks becomes a small one. So many requests wait while one runs."""
+    from vllm import SamplingParams
+
+    block_of, core = cache(partial(prompt, BLOCK_TOKENS)), running.llm.llm_engine
+    sampling, cached = SamplingParams(max_tokens=1, detokenize=False), 0
+    for number, request in enumerate(trace.requests, 1):
+        tokens = [token for block in request.blocks for token in block_of(block)] + [3]
+        core.add_request(str(number), {"prompt_token_ids": tokens}, sampling)
+        while core.get_num_unfinished_requests() > waiting * (number < len(trace.requests)):
+            cached += sum(output.num_cached_tokens for output in core.step() if output.finished)
+    return 100 * cached / BLOCK_TOKENS / trace.prompt_blocks
+
+
 def replay_trace(folder: Path, options: argparse.Namespace) -> None:
-    """Each of the trace's blocks becomes a small one, and all requests are queued at once."""
     trace = read_trace(options.trace, options.block_tokens)
+    trace = replace(trace, requests=trace.requests[: options.requests])
     model = one_layer_model(folder)
-    blocks = [prompt(BLOCK_TOKENS, number) for number in range(trace.unique_blocks)]
-    prompts = [[t for number in r.blocks for t in blocks[number]] + [3] for r in trace.requests]
     size, recorded = options.blocks * ONE_LAYER_BLOCK_BYTES, folder / "recorded.jsonl"
     contenders = {"ours": transfer_config(cpu_bytes_to_use=size, record_trace=str(recorded))}
     if not options.ours_only:
         best = built_in(cpu_bytes_to_use=size, store_threshold=2)
         contenders = {"vLLM, store_threshold 2": best} | contenders
-    longest, samples = max(map(len, prompts)) + 1, {}
+    longest = (max(len(request.blocks) for request in trace.requests) + 1) * BLOCK_TOKENS
+    args = {"max_model_len": longest, "enable_prefix_caching": bool(options.device_blocks)}
+    plan = ["plan", str(recorded), "--blocks", str(options.blocks)]
+    if options.device_blocks:
+        device_bytes = options.device_blocks * ONE_LAYER_BLOCK_BYTES
+        args |= {"kv_cache_memory_bytes": device_bytes, "max_num_seqs": 1}
+        plan += ["--device-blocks", str(options.device_blocks)]
+    if options.queue:
+        plan += ["--queue", str(options.queue)]
+    samples = {}
     for name, config in contenders.items():
-        with engine(model, config, enable_prefix_caching=False, max_model_len=longest) as e:
-            cached = sum(answer.cached for answer in e.ask_all(prompts, 1))
-        samples[name] = [100 * cached / BLOCK_TOKENS / trace.prompt_blocks]
-    print_ratios(f"Hit ratio with {options.blocks} blocks", "%", samples)
+        with engine_process(model, config, **args) as call:
+            samples[name] = [call(_replay, trace, options.queue)]
+    print_ratios(f"Hit ratio with {options.blocks} blocks of RAM", "%", samples)
     print("\nThe planner, on the trace that our engine recorded:")
-    cli.main(["plan", str(recorded), "--blocks", str(options.blocks)])
+    cli.main(plan)
 
 
 def _chat(model: Path, config: dict[str, Any], rounds: int) -> float:
@@ -79,6 +102,9 @@ def main() -> None:
     trace = commands.add_parser("trace", help="replay a trace on a one-layer model")
     trace.add_argument("trace", type=Path)
     trace.add_argument("--blocks", type=int, required=True)
+    trace.add_argument("--device-blocks", type=int, default=0, help="default: its cache is off")
+    trace.add_argument("--queue", type=int, default=0, help="how many requests wait")
+    trace.add_argument("--requests", type=int, help="only the first so many")
     trace.add_argument("--block-tokens", type=int)
     trace.add_argument("--ours-only", action="store_true")
     trace.set_defaults(run=replay_trace)
