@@ -148,3 +148,25 @@ def test_table_and_plot(tmp_path, capsys):
     assert main(["plan", str(tmp_path / "trace"), "--blocks", "40,80", "--plot", str(picture)]) == 0
     assert "Hits, hazard" in capsys.readouterr().out
     assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("options", "hits"),
+    [
+        ([], 0),
+        (["--device-blocks", "40", "--no-spill"], 0),
+        (["--device-blocks", "40"], 0.6),
+        (["--queue", "200"], 0.45),
+    ],
+)
+def test_device_and_queue_count(tmp_path, capsys, options, hits):
+    """Five rounds over 60 blocks, of which RAM holds 40."""
+    rows = (
+        {"timestamp": n, "input_length": 1024, "hash_ids": [2 * (n % 30), 2 * (n % 30) + 1]}
+        for n in range(150)
+    )
+    trace = tmp_path / "cycle.jsonl"
+    trace.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    main(["plan", str(trace), "--blocks", "40", "--policy", "lru", "--json", *options])
+    (row,) = json.loads(capsys.readouterr().out)
+    assert row["hit_ratio"] >= hits and bool(row["hit_ratio"]) == bool(hits)

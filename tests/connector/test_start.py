@@ -166,6 +166,13 @@ def test_ranks_with_equal_bytes_store_them_once(start, equal_ranks):
     assert world.halves[0]._ram._cache.capacity_tokens == 2048 * equal_ranks
 
 
+def test_ranks_that_share_a_pool_each_claim_a_part_of_it(start, mocker):
+    populate = mocker.spy(pool.HostPool, "populate")
+    start("mla", tp=4, equal_ranks=4, settings={"cpu_bytes_to_use": "64KiB"})
+    parts = sorted((call.args[1] for call in populate.call_args_list), key=min)
+    assert parts == [range(n << 14, (n + 1) << 14) for n in range(4)]
+
+
 def test_ranks_that_cannot_share_keep_a_copy_each(start, mocker, logged):
     mocker.patch.object(SharedFile, "open", side_effect=PermissionError("denied"))
     world = start("mla", tp=2, equal_ranks=2, settings={"cpu_bytes_to_use": "64KiB"})

@@ -1,5 +1,6 @@
 """Real models' KV tensors, checked on the raw buffer by vLLM's own offsets and page sizes."""
 
+from contextlib import suppress
 from functools import partial
 
 import pytest
@@ -16,6 +17,12 @@ from ..layouts.caches import open_cache, page_ranges
 from ..layouts.fixture import CASES
 from .devices import IS_REAL
 
+HANDLERS = [CudaHandler, TorchHandler]
+with suppress(ImportError):
+    import numba  # noqa: F401  The CPU's handler needs it, but `make gpu` must not.
+
+    HANDLERS += [] if IS_REAL else [HostHandler]
+
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
 
@@ -25,7 +32,7 @@ def test_every_byte_of_a_page_comes_back(gpu, case):
     torch.manual_seed(0)
     raw[: len(raw) // 8 * 8].view(torch.int64).random_(-(1 << 63), None)
     open_proven_handler(CudaHandler, pages, pool).shutdown()
-    for handler_class in (CudaHandler, TorchHandler, *([] if IS_REAL else [HostHandler])):
+    for handler_class in HANDLERS:
         handler = handler_class(pages, pool)
         for index, group in enumerate(groups):
             move_block(handler, index, raw, partial(page_ranges, case, group))

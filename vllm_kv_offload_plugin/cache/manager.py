@@ -18,9 +18,10 @@ class OffloadingManager:
     there. Every `Slots` that a `prepare_*` call returns is passed to its `complete_*` call once,
     which may be after `request_finished` or `reset`. Until then it is never evicted.
 
-    Tier traffic comes with the `context` of the request that it is for, and with its `purpose`.
-    Reads come before the request's `touch`, and writes may come after its `request_finished`.
-    A subclass that overrides a method without its `purpose` sees the device's traffic only.
+    Every call has the `context` of the request that it is for, and a `purpose`. Tier reads come
+    before the request's `touch`. Spills and tier writes may come after its `request_finished`.
+    If a subclass overrides a method without its `purpose`, it sees no tier traffic, and nothing
+    is spilled.
     """
 
     def __init__(self, group: KVGroup, cache: CacheView) -> None:

@@ -55,9 +55,13 @@ class Victims:
 
     def would_decline(self, newcomer: Run, now: float) -> bool:
         """Whether it is worth less than all that only RAM holds."""
-        if self._choose_a_loss([0], newcomer, now, is_judged=True) is not None:
-            return False
-        return self._choose_a_loss([0], None, now, is_judged=True) is not None
+        return self._peek(newcomer, now) is None and self._peek(None, now) is not None
+
+    def _peek(self, newcomer: Run | None, now: float) -> Run | None:
+        victim = self._choose_a_loss([0], newcomer, now, is_judged=True)
+        if victim is not None and victim not in self._awaited:
+            self._policy.add_candidate(victim)  # A policy may have struck it off its own list.
+        return victim
 
     def _choose_a_loss(
         self, accounts: Sequence[int], newcomer: Run | None, now: float, is_judged: bool

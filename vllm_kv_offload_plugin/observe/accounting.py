@@ -27,8 +27,7 @@ _ADVICE = {
     Reason.LAST_CHUNK: "prompts are short beside a chunk. Lower blocks_per_chunk or block_size",
 }
 _DEVICE_ADVICE = (
-    "the device's own cache holds all that comes back. Offloading helps only once it doesn't, and "
-    "only if cpu_bytes_to_use exceeds it"
+    "the device's own cache holds all that comes back. Offloading helps only once it doesn't"
 )
 
 

@@ -12,6 +12,7 @@ class Policy(ABC):
 
     Only candidates can be chosen: resident runs that no request uses and that have nothing
     resident below them. So no policy can evict what is in use, or leave a hole in a prefix.
+    Nor are runs candidates that the device holds too, or that a waiting request needs.
 
     A policy may read a run's `start`, `end`, `resident`, `sightings`, `last_used`, `priority`,
     `account` and `worth`, and keep what it likes in its `note`. A reset makes a new policy.
@@ -34,7 +35,7 @@ class Policy(ABC):
         """A candidate of one of `accounts`, or None if there is none.
 
         With a `newcomer`, None may also mean that it is worth less than all of them, and should
-        not be stored.
+        not be stored. The cache may ask without evicting, and then adds the candidate again.
         """
 
     def observe(self, path: Sequence[Run], context: ReqContext, now: float) -> None:  # noqa: B027
