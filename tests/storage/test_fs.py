@@ -219,6 +219,9 @@ def test_four_writers_killed_at_random_keep_the_bound_and_read_right(tmp_path, b
     try:
         wait_until(lambda: totals()["wrote"], 120)
         while totals()["wrote"] < 3 * bound or kills < 12:
+            # Or on a busy machine, each might be killed before it has finished its imports.
+            size_before = log.stat().st_size
+            wait_until(lambda before=size_before: log.stat().st_size > before, 120)
             time.sleep(rng.uniform(0.1, 0.6))
             assert all(writer.poll() is None for writer in writers), "a writer crashed"
             with ledger.locked(folder):  # Or the walk would see both an evicted file and its heir.
