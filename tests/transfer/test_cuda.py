@@ -62,6 +62,7 @@ def run(submit, handler, *copies):
     assert wait_for(handler)[0].error is None
 
 
+@pytest.mark.slow
 @on(*RELEASES[1:])
 @pytest.mark.usefixtures("gpu")
 class TestOtherDrivers(contract.HandlerContract):
@@ -201,6 +202,7 @@ def test_deferred_pins_are_small_and_spare_a_capture(gpu, open_handler, mocker, 
     assert (pinning.error is None) == fits
 
 
+@pytest.mark.slow
 def test_kernel_compiles_for_sm_90(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     source = triton.compiler.ASTSource(
