@@ -95,6 +95,7 @@ def test_importing_the_package_imports_neither_torch_nor_vllm():
     assert not {"torch", "vllm"} & set(modules)
 
 
+@pytest.mark.slow
 def test_public_names():
     assert all(isinstance(getattr(plugin, name), type) for name in plugin.__all__)
     assert plugin.OffloadingConnector.__name__ == "KVOffloadConnector"
