@@ -99,8 +99,8 @@ class Spills:
         intact = min(t.intact() // n for t, n in zip(tables, self._chunk_blocks, strict=True))
         for part in self._between(tables, own.start, own.stop):
             self._blocks.drop_first(part)
-        if not (chunks := min(intact, own.stop, limit)):
-            return
+        # Even with nothing left to copy: it ends a use of the path, which bounds the history.
+        chunks = min(intact, own.stop, limit)
         for slots in self._ram.prepare_spill(parked.keys, chunks, parked.context):
             table, blocks = tables[slots.group], slots.blocks
             # The copy's blocks wait at the back of the queue. The request's own then go first.
