@@ -40,7 +40,8 @@ class Overwriter:
 
         for cache in self.model_runner.kv_caches:
             for tensor in [cache] if isinstance(cache, torch.Tensor) else cache:
-                torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).fill_(0x41)
+                raw = torch.empty(0, dtype=torch.uint8, device=tensor.device)
+                raw.set_(tensor.untyped_storage()).fill_(0x41)
 
     def handler_name(self):
         from vllm.distributed.kv_transfer import get_kv_transfer_group
