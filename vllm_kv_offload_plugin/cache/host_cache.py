@@ -34,6 +34,8 @@ class Lease:
     sighting: Sighting | None = None
     declinable: bool = True
     may_evict: bool = True
+    is_use: bool = True
+    """Whether its end makes the path the most recently used."""
     stored_end: int = 0
     resume_points: set[int] = field(default_factory=set)
     """Chunk boundaries whose windows and states outlast the lease."""
@@ -104,6 +106,8 @@ class HostCache:
         self._sighted: set[ReqContext] = set()
         self._create_policy = create_policy
         self.store_threshold = store_threshold
+        self._counted_sightings = 2
+        """The most that a manager has asked `seen_by` about. Higher counts need not be exact."""
         self._history_chunks = history_chunks
         self._on_removal = on_removal
         self.index = self._new_index()
@@ -206,6 +210,7 @@ class HostCache:
         return self.index.leased_chunks * self._dense_frames + frames <= self.pool.total
 
     def seen_by(self, requests: int, keys: Keys, context: ReqContext) -> int:
+        self._counted_sightings = max(self._counted_sightings, requests)
         tip, known = self.index.root.follow(keys, len(keys))
         earlier = requests - (context not in self._sighted)
         if earlier <= 0:
@@ -245,6 +250,7 @@ class HostCache:
             for run in path:
                 run.sightings += 1
                 run.priority = context.priority
+            self.index.join_runs(path, self._counted_sightings)
         return sighting
 
     def pause(self, context: ReqContext, purpose: Purpose = Purpose.DEVICE) -> None:
@@ -265,7 +271,7 @@ class HostCache:
             for point in lease.resume_points | {end}:
                 self._keep(lease, point)
             self.index.supersede(lease.tip, min(lease.resume_points | {end}))
-        self.index.leave(lease.tip, lease.stored_end)
+        self.index.leave(lease.tip, lease.stored_end, lease.is_use)
 
     def _keep(self, lease: Lease, point: int) -> None:
         for group in self.layout.groups:

@@ -1,6 +1,7 @@
 """Keeps the prefix tree within its bounds: residency, eviction and history."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 
 from .accounts import Account, Accounts
 from .frames import FramePool
@@ -136,13 +137,24 @@ class Index:
         self.known_chunks += stop - run.end
         run.length = stop - run.start
 
-    def leave(self, tip: Run, stored_end: int) -> None:
-        """End one use of a path, and drop what no request could resume from."""
-        self._uses += 1
+    def join_runs(self, path: Sequence[Run], fewest_sightings: int) -> None:
+        """Make one run of a conversation's earlier turns, so that a late turn costs no more."""
+        for upper, lower in pairwise(path):
+            if lower.sightings < fewest_sightings:
+                return
+            if _is_one_stretch(upper, lower) and self.policy.may_join(upper, lower):
+                if point := self._superseded.pop(upper, None):
+                    self._superseded.setdefault(lower, point)
+                lower.absorb_parent()
+
+    def leave(self, tip: Run, stored_end: int, is_use: bool) -> None:
+        """End one lease of a path, and drop what no request could resume from."""
+        self._uses += is_use
         path = tip.path()
         for run in path:
             run.users -= 1
-            run.last_used = self._uses
+            if is_use:
+                run.last_used = self._uses
             if run.stored_end < stored_end:
                 run.stored_end = stored_end
             self.leased_chunks -= 0 if run.users else run.resident
@@ -303,6 +315,17 @@ class Index:
 
 def _is_candidate(run: Run) -> bool:
     return run.resident > 0 and not run.resident_children and not run.users
+
+
+def _is_one_stretch(upper: Run, lower: Run) -> bool:
+    """Whether nothing branches off or ends between the two, and the same account pays for both."""
+    return (
+        len(upper.children) == 1
+        and upper.users == lower.users
+        and len(upper.waiters or ()) == len(lower.waiters or ())
+        and upper.parked is lower.parked
+        and (upper.account == lower.account or not lower.resident)
+    )
 
 
 def _worth(run: Run) -> float:

@@ -220,6 +220,7 @@ class Ram:
         if purpose is not Purpose.TIER_WRITE:
             lease.sighting = Sighting(fork=0, admitted=chunks)
             lease.declinable = purpose is Purpose.SPILL
+            lease.is_use = purpose is not Purpose.SPILL
 
     def prepare_spill(self, keys: Keys, chunks: int, context: ReqContext) -> list[Slots]:
         """Reserve room for what RAM lacks of a finished request, as far as the policy wants it."""

@@ -105,7 +105,7 @@ class Run(Struct, gc=False, eq=False):
     users: int = 0
     """Leases whose path includes this run. While there are any, it is not evicted."""
     sightings: int = 0
-    """Requests that contained it."""
+    """Requests that contained all of it."""
     last_used: int = 0
     """Grows with each use of any run."""
     priority: int = 0
@@ -208,3 +208,20 @@ class Run(Struct, gc=False, eq=False):
         upper.children[self.first_key] = self
         self.parent = upper
         return upper
+
+    def absorb_parent(self) -> None:
+        """Undo a split. The parent, which has no other child, is no longer part of the tree."""
+        upper = self.parent
+        assert upper is not None and upper.parent is not None and len(upper.children) == 1
+        self.stored_end = max(self.stored_end, min(upper.stored_end, upper.end))
+        upper.keys += self.keys
+        for shelf, tail in zip(upper.shelves, self.shelves, strict=False):
+            shelf.states += tail.states
+            shelf.frames += tail.frames
+        self.keys, self.shelves, self.account = upper.keys, upper.shelves, upper.account
+        self.start, self.length = upper.start, upper.length + self.length
+        self.resident += upper.resident
+        self.parent = upper.parent
+        upper.parent.children[self.first_key] = self
+        upper.children.clear()
+        upper.parent = upper.note = upper.parked = None

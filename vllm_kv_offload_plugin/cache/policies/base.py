@@ -41,6 +41,13 @@ class Policy(ABC):
     def observe(self, path: Sequence[Run], context: ReqContext, now: float) -> None:  # noqa: B027
         """See a request once, device hits included, before its runs count the sighting."""
 
+    def may_join(self, upper: Run, lower: Run) -> bool:
+        """Whether `lower` may take in its parent, and keep its own `note` and `sightings`.
+
+        It is asked after `observe`. Without it, a chat's request costs more with each turn.
+        """
+        return False
+
     def extended(self, run: Run) -> None:  # noqa: B027
         """A request's answer now reaches to the end of `run`."""
 

@@ -104,6 +104,9 @@ class HazardPolicy(Policy):
                 if spell.candidate is not None and spell.candidate in self._candidates:
                     self.add_candidate(spell.candidate)
 
+    def may_join(self, upper: Run, lower: Run) -> bool:
+        return upper.note.spell is lower.note.spell
+
     def extended(self, run: Run) -> None:
         assert run.parent is not None
         run.note = run.note or run.parent.note

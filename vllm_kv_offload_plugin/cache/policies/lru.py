@@ -13,6 +13,9 @@ class LruPolicy(Policy):
         super().__init__(capacity_chunks, chunk_tokens)
         self._by_account: defaultdict[int, Ranking] = defaultdict(Ranking)
 
+    def may_join(self, upper: Run, lower: Run) -> bool:
+        return True
+
     def add_candidate(self, run: Run) -> None:
         ranking = self._by_account[run.account]
         # Each level of priority is worth about one more trip through the cache.
