@@ -15,11 +15,13 @@ def check_cache(cache):
         assert 0 <= run.resident <= run.length and run.start == run.parent.end
         assert run.resident_children == sum(child.resident > 0 for child in run.children.values())
         assert run.resident == run.length or not run.resident_children
+        assert run.parked_children == sum(bool(child.parked) for child in run.children.values())
         assert run.users >= sum(child.users for child in run.children.values())
         for shelf in run.shelves:
             states = shelf.states
             assert len(states) == run.resident * shelf.shape.chunk_blocks
-            assert run.users or not (PENDING in states or LOOSE in states), "unowned block"
+            is_owned = run.users > run.idle_users
+            assert is_owned or not (PENDING in states or LOOSE in states), "unowned block"
             pending += states.count(PENDING)
             for state in (HIT, LOOSE):
                 for span in shelf.spans(state, 0, len(states)):
@@ -37,10 +39,10 @@ def check_cache(cache):
     assert all(run.resident for run in index._superseded)
     assert index.leased_chunks == sum(run.resident for run in runs if run.users)
     assert index.awaited_chunks == sum(run.length for run in runs if run.waiters)
-    assert all(
-        run.resident and not run.users
-        for run in (*index.victims._duplicates, *index.victims._awaited)
-    )
+    unused = {run for run in runs if run.resident and run.users == run.idle_users}
+    assert index.victims.offered <= unused, "a run in use may be evicted"
+    leaves = {run for run in runs if run.parked and not (run.parked_children or run.users)}
+    assert index.device_victims.offered == leaves
     assert index.known_chunks == sum(run.length for run in runs)
     assert index.resident_chunks == sum(run.resident for run in runs)
 
@@ -56,7 +58,7 @@ def check_idle_cache(cache):
         or not index._forgettable
     )
     for run in runs_of(cache):
-        assert not (run.users or run.waiters)
+        assert not (run.users or run.idle_users or run.waiters)
 
 
 def unresumable_runs(cache):

@@ -41,18 +41,9 @@ def build(case: Any, device: str = "meta") -> tuple[VllmConfig, KVCacheConfig, d
 
 def start(recipe: Recipe, device: str = "meta") -> tuple[VllmConfig, KVCacheConfig, dict, list]:
     """As `build`, and each KV group's attention groups too."""
-    if recipe.release < RELEASE:
-        raise LookupError(f"vLLM {RELEASE} lacks {recipe.model}. Use {recipe.release}.")
     config = _configure(recipe)
     with set_current_vllm_config(config), h100.first_rank(recipe.tp):
-        with (
-            set_default_torch_dtype(config.model_config.dtype),
-            # It serves only to reload weights, and takes a fifth of the time.
-            mock.patch.object(loader, "record_metadata_for_reloading", lambda model: None),
-        ):
-            loader.initialize_model(config)
-        current_platform.update_block_size_for_backend(config)
-        kv_cache_config = _plan(config, recipe)
+        kv_cache_config, _ = _plan(config, recipe)
         # The runner adds KV-sharing layers to a copy, which the connector never sees.
         runners = copy.deepcopy(kv_cache_config)
         with (
@@ -71,7 +62,15 @@ def start(recipe: Recipe, device: str = "meta") -> tuple[VllmConfig, KVCacheConf
     return config, kv_cache_config, kv_caches, groups
 
 
+def for_scheduler(recipe: Recipe) -> tuple[VllmConfig, KVCacheConfig]:
+    config = _configure(recipe)
+    with set_current_vllm_config(config), h100.first_rank(recipe.tp):
+        return config, _plan(config, recipe)[1]
+
+
 def _configure(recipe: Recipe) -> VllmConfig:
+    if recipe.release < RELEASE:
+        raise LookupError(f"vLLM {RELEASE} lacks {recipe.model}. Use {recipe.release}.")
     model = Path(_MODELS.name, recipe.model)
     model.mkdir(exist_ok=True)
     (model / "config.json").write_text(json.dumps(CONFIGS[recipe.model]))
@@ -107,8 +106,15 @@ def _configure(recipe: Recipe) -> VllmConfig:
     return config
 
 
-def _plan(config: VllmConfig, recipe: Recipe) -> KVCacheConfig:
-    """Run the engine core's planning, with an executor whose ranks are all this one."""
+def _plan(config: VllmConfig, recipe: Recipe) -> tuple[KVCacheConfig, KVCacheConfig]:
+    """Rank 0's plan and the scheduler's, from an executor whose ranks are all this one."""
+    with (
+        set_default_torch_dtype(config.model_config.dtype),
+        # It serves only to reload weights, and takes a fifth of the time.
+        mock.patch.object(loader, "record_metadata_for_reloading", lambda model: None),
+    ):
+        loader.initialize_model(config)
+    current_platform.update_block_size_for_backend(config)
     executor = mock.Mock()
     ranks = range(recipe.tp)
     if RELEASE == "0.34":
@@ -129,5 +135,5 @@ def _plan(config: VllmConfig, recipe: Recipe) -> KVCacheConfig:
         # So few blocks hold no request of the longest kind.
         mock.patch.object(kv_cache_planning, "_check_enough_kv_cache_memory"),
     ):
-        EngineCore._initialize_kv_caches(core, config)
-    return executor.initialize_from_config.call_args.args[0][0]
+        schedulers = EngineCore._initialize_kv_caches(core, config)
+    return executor.initialize_from_config.call_args.args[0][0], schedulers

@@ -98,9 +98,9 @@ MUTANTS = {
     "emptying RAM in a reset": Mutant(Ram.reset, "self._cache.reset()", "pass"),
     "never evicting what is in use": Mutant(
         index._is_candidate,
-        " and not run.users",
+        " and run.users == run.idle_users",
         "",
-        "evicted while it was being filled",
+        "a run in use may be evicted",
         first_seed=11,
     ),
     "verifying records": Mutant(

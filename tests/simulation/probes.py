@@ -7,6 +7,7 @@ from unittest.mock import patch
 from vllm_kv_offload_plugin.cache.frames import FramePool
 from vllm_kv_offload_plugin.cache.index import Index
 from vllm_kv_offload_plugin.cache.manager import OffloadingManager
+from vllm_kv_offload_plugin.cache.parking import Parking
 from vllm_kv_offload_plugin.cache.ram import Ram
 from vllm_kv_offload_plugin.cache.victims import Victims
 from vllm_kv_offload_plugin.connector.scheduler.device_blocks import DeviceBlocks
@@ -56,6 +57,12 @@ _PROBES = {
     "prefetch waited for room": (Prefetches, "_has_room", lambda sent, *_: not sent),
     "backup waited for its stores": (_Queue, "_send", lambda sent, *_: not sent),
     "superseded point dropped": (Index, "_drop_superseded", lambda dropped, *_: dropped),
+    "finished conversation evicted": (Victims, "choose", lambda run, *_: run and run.is_finished),
+    "early read": (
+        Prefetches,
+        "_read",
+        lambda _, __, p, *args: p.is_early and p.held_frames,
+    ),
     "held frame freed": (FramePool, "free", lambda _, pool, frames: pool._orphaned.any()),
 }
 if compat.RELEASE != "0.34":  # It lets no connector order its free blocks.
@@ -66,6 +73,8 @@ if compat.RELEASE != "0.34":  # It lets no connector order its free blocks.
             "choose",
             lambda run, victims, *_: run in victims._duplicates,
         ),
+        "running request's copy evicted": (Victims, "choose", lambda run, *_: run and run.users),
+        "parked request lost": (Parking, "take_lost", lambda *_: True),
         "stored early on a full device": (Ram, "store_now", lambda is_news, *_: is_news),
     }
 RARE_PATHS = [

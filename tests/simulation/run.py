@@ -17,6 +17,7 @@ from .tiers import damage
 from .world import World
 
 _LONGEST = MAX_MODEL_LEN - 12
+_HINTS = [{}, {"finished": True}, *({"returns_in_s": n * STEP_S} for n in (5, 20, 300))]
 
 
 def scenario_of(seed, rng):
@@ -26,6 +27,7 @@ def scenario_of(seed, rng):
     if seed not in FIRST_DRAWS_ONLY:
         draw_loads(random.Random(f"loads {seed}"), scenario)
         draw_spills(random.Random(f"spills {seed}"), scenario)
+        scenario.hints = random.Random(f"hints {seed}").random() < 0.3
     if random.Random(f"events {seed}").random() < 0.2:
         scenario.events = True
         scenario.settings["self_describing_kv_events"] = bool(seed % 2)
@@ -55,6 +57,7 @@ def finish(world):
     for half in world.halves:
         world.reached["prefix retained"] += half._ram._retentions.frames
         half._ram._retentions.clear()
+        half._tiers._returns.clear()
     invariants.check_drained(world)
     stuck = world.reached["load never"] + world.reached["load late"]
     assert stuck or not world.errors, "a cache fault failed a request"
@@ -152,6 +155,8 @@ def _submit(world, rng, script, number):
     if "tenant_quotas" in world.s.settings:
         params |= {"tenant": "abc"[script.tokens[-1] % 3], "priority": script.tokens[-2] % 5 - 2}
         params["hints"] = [("cpu.retain", "cpu.release", "other")[script.tokens[-3] % 3]]
+    if world.s.hints:
+        params |= _HINTS[script.tokens[-4] % len(_HINTS)]
     world.submit(request_id, script, urgency=rng.randrange(3), **params)
 
 

@@ -63,6 +63,8 @@ class Scenario:
     calm: bool = False
     """One request at a time, no faults and room for all: hits must equal the reference's."""
     requests: int = 0
+    hints: bool = False
+    """Whether requests say when their conversations return, mostly wrongly."""
     copy_steps: float = 0.0
     rates: dict[str, float] = field(default_factory=dict)
 

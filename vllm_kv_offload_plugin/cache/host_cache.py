@@ -34,6 +34,8 @@ class Lease:
     sighting: Sighting | None = None
     declinable: bool = True
     may_evict: bool = True
+    is_idle: bool = False
+    """Whether RAM may evict its path meanwhile. Any load or store ends that."""
     is_use: bool = True
     """Whether its end makes the path the most recently used."""
     stored_end: int = 0
@@ -41,6 +43,22 @@ class Lease:
     """Chunk boundaries whose windows and states outlast the lease."""
     passing_windows: dict[int, range] = field(default_factory=dict)
     """For each group, its newest window or state that is not meant to last."""
+
+    def set_idle(self, is_idle: bool) -> None:
+        if is_idle != self.is_idle:
+            self.is_idle = is_idle
+            self.index.set_idle(self.tip, is_idle)
+
+    def own_branch(self) -> list[Run]:
+        """The end of the path that no other conversation has, and no other tenant pays for."""
+        branch: list[Run] = []
+        run = self.tip
+        while run.parent and len(run.children) == bool(branch):
+            if run.resident and run.account != self.account.number:
+                break
+            branch.append(run)
+            run = run.parent
+        return branch[::-1]
 
     def shelves(self, group: int, blocks: range) -> Iterator[tuple[Run, Shelf, int, int]]:
         """The resident parts of `blocks`, last first: (run, its shelf, start, stop on that)."""
@@ -164,8 +182,11 @@ class HostCache:
         if lease is None:
             account = self.index.accounts.of(context.tenant)
             lease = self.leases[holder] = Lease(self.index, self.index.root, account)
-        tip = lease.tip
-        if tip.end >= stop or not self.is_current(lease):
+        if not self.is_current(lease):
+            return lease
+        if lease.is_idle:
+            lease.set_idle(False)
+        if (tip := lease.tip).end >= stop:
             return lease
         if (
             lease.sighting
@@ -249,7 +270,7 @@ class HostCache:
             self.index.policy.observe(path, context, self.now)
             for run in path:
                 run.sightings += 1
-                run.priority = context.priority
+                run.priority, run.is_finished = context.priority, False
             self.index.join_runs(path, self._counted_sightings)
         return sighting
 
@@ -266,6 +287,7 @@ class HostCache:
         lease.holders -= 1
         if lease.holders or not self.is_current(lease):
             return
+        lease.set_idle(False)
         if lease.passing_windows or lease.resume_points:
             end = self.index.resumable_end(lease.tip)
             for point in lease.resume_points | {end}:

@@ -9,6 +9,7 @@ from .groups import KVLayout
 from .keys import Keys
 from .lookup import longest_expected
 from .policies.base import Policy
+from .policies.lru import LruPolicy
 from .ranking import Ranking
 from .tree import HIT, LOOSE, MISS, Run, Shape, Shelf
 from .victims import Victims
@@ -37,6 +38,8 @@ class Index:
         self.root = Run(None, 0, bytearray(), 0)
         self.policy = policy
         self.victims = Victims(policy)
+        self.device_victims = Victims(policy.for_device() or LruPolicy(0, layout.chunk_tokens))
+        """Of the parked runs that have no parked child."""
         self.accounts = accounts
         self.now = 0.0
         self.known_chunks = 0
@@ -127,9 +130,17 @@ class Index:
             entered.users += 1
             if entered.users == 1:
                 self.leased_chunks += entered.resident
+            if entered.users == entered.idle_users + 1:
                 self.rank(entered)
             entered = entered.parent
         return run
+
+    def set_idle(self, tip: Run, is_idle: bool) -> None:
+        """One lease of this path stops keeping it from eviction, or does so again."""
+        for run in tip.path():
+            run.idle_users += 1 if is_idle else -1
+            if run.resident and not run.resident_children:
+                self.rank(run)
 
     def lengthen(self, run: Run, keys: Keys, stop: int) -> None:
         """Add chunks to a run that has no children."""
@@ -162,6 +173,8 @@ class Index:
                 for group in self._sparse_groups:
                     if LOOSE in (states := run.shelves[group].states):
                         self.remove(run, group, LOOSE, 0, len(states))
+            if run.parked and not run.parked_children and run is not tip:
+                self.rank(run)
         self.rank(tip)
         if resident := next((run for run in reversed(path) if run.resident), None):
             self._trim(resident)
@@ -233,10 +246,7 @@ class Index:
             chunks = -(-lacking // self._chunk_frames)
             if (payer := self.accounts.all[victim.account]) is not account:
                 chunks = min(chunks, (payer.used - payer.share) // self._chunk_frames)
-            before, is_loss = (
-                self.resident_chunks,
-                not (victim.parked and self.victims.trusts_device),
-            )
+            before, is_loss = self.resident_chunks, not self.victims.is_duplicate(victim)
             self._shrink(victim, max(victim.resident - chunks, 0))
             if self._sparse_groups:
                 self._trim(victim if victim.resident else victim.parent)
@@ -286,6 +296,10 @@ class Index:
             self.victims.offer(run)
         else:
             self.victims.withdraw(run)
+        if run.parked and not (run.parked_children or run.users):
+            self.device_victims.offer(run)
+        else:
+            self.device_victims.withdraw(run)
         if run.users or run.children or run.resident == run.length or run.waiters or run.parked:
             self._forgettable.discard(run)
         else:
@@ -314,14 +328,14 @@ class Index:
 
 
 def _is_candidate(run: Run) -> bool:
-    return run.resident > 0 and not run.resident_children and not run.users
+    return run.resident > 0 and not run.resident_children and run.users == run.idle_users
 
 
 def _is_one_stretch(upper: Run, lower: Run) -> bool:
     """Whether nothing branches off or ends between the two, and the same account pays for both."""
     return (
         len(upper.children) == 1
-        and upper.users == lower.users
+        and (upper.users, upper.idle_users) == (lower.users, lower.idle_users)
         and len(upper.waiters or ()) == len(lower.waiters or ())
         and upper.parked is lower.parked
         and (upper.account == lower.account or not lower.resident)

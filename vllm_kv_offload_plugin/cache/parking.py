@@ -1,13 +1,14 @@
 """Follows finished requests through the device's own cache, so that RAM need not mirror it.
 
-The device hands on its free blocks in the order in which they were freed. So a finished request's
-KV is *parked* there for a while, and needs no copy in RAM until shortly before its turn comes.
+The device keeps a freed block's contents until it hands the block on. So a finished request's
+KV is *parked* there for a while, and needs no copy in RAM. When the device runs short, the policy
+chooses what it gives up next, and RAM takes that if it is worth more than something else in RAM.
 """
 
-from bisect import bisect_left
+import math
 from collections import deque
 from dataclasses import dataclass
-from itertools import accumulate, chain
+from itertools import chain
 from typing import Any
 
 from .context import ReqContext
@@ -15,11 +16,10 @@ from .index import Index
 from .keys import Keys
 from .tree import Run
 
-# The margin would have covered the steps that took this share of the latest allocations. A larger
-# one mirrors more of the device. With a smaller one, more is handed on before it has been copied.
-_STEPS_REMEMBERED = 64
-_SHARE_COVERED = 0.9
-_LARGEST_MARGIN = 0.25
+# Of the device. A request larger than this leaves so little room that it is stored as it runs.
+_LARGEST_MARGIN = 0.5
+# From ordering a copy to its report, with steps in flight.
+_STEPS_TO_COPY = 3
 
 
 @dataclass(eq=False, slots=True)
@@ -29,18 +29,22 @@ class Parked:
     keys: Keys
     context: ReqContext
     tip: Run
+    """The last of its runs that are still parked."""
     cargo: Any
     """What the owner needs to find its blocks."""
     chunks: int = 0
 
 
 class Parking:
-    def __init__(self, index: Index, device_chunks: int) -> None:
+    def __init__(self, index: Index, device_chunks: int, ram_chunks: int) -> None:
         self._index = index
         self._largest_margin = int(device_chunks * _LARGEST_MARGIN)
         self._parked: dict[Parked, None] = {}
         self._chunks = 0
-        self._demands: deque[int] = deque(maxlen=_STEPS_REMEMBERED)
+        self._ram_chunks = ram_chunks
+        self._demanded = 0.0
+        self._peaks: deque[tuple[int, float]] = deque()
+        """Falling demands, each with the total demand at which it no longer counts."""
         self.margin = 0
         """How many chunks the device should be able to hand on without losing a parked one."""
 
@@ -51,28 +55,29 @@ class Parking:
 
     def _set_device_full(self, is_full: bool) -> None:
         if is_full != self.is_device_full:
-            self._index.victims.trusts_device = is_full
+            victims = self._index.victims
+            victims.trusts_device = is_full
             for run in chain.from_iterable(parked.tip.path() for parked in self._parked):
-                self._index.rank(run)
+                if run in victims.offered:
+                    victims.offer(run)
 
-    def note_demand(self, chunks: int) -> None:
-        """The requests that one step has admitted need this much room on the device."""
-        self._demands.append(chunks)
-        demands = sorted(self._demands)
-        totals = list(accumulate(demands))
-        covered = demands[bisect_left(totals, totals[-1] * _SHARE_COVERED)]
-        self.margin = min(covered, self._largest_margin)
+    def note_demand(self, loaded: float, computed: float) -> None:
+        """One step takes this many chunks of the device: all of a load, and a slice of a prefill.
 
-    def park(self, tip: Run, keys: Keys, context: ReqContext, cargo: Any) -> int:
-        """Call it while the request still has its lease, which ends at `tip`.
-
-        Returns the chunk from which on it is not worth keeping, so that the device drops it first.
+        A margin costs room for as long as it stands, and a burst beyond it costs the excess once.
+        The two balance at the largest demand in the time that it takes to turn RAM over.
         """
-        index = self._index
-        is_room_short = index.has_evicted and self.is_device_full
-        while is_room_short and tip.users == 1 and index.victims.would_decline(tip, index.now):
-            assert tip.parent is not None
-            tip = tip.parent
+        self._demanded += loaded + computed
+        chunks, peaks = math.ceil(loaded + computed * _STEPS_TO_COPY), self._peaks
+        while peaks and peaks[-1][0] <= chunks:
+            peaks.pop()
+        peaks.append((chunks, self._demanded + self._ram_chunks))
+        while peaks[0][1] < self._demanded:
+            peaks.popleft()
+        self.margin = min(peaks[0][0], self._largest_margin)
+
+    def park(self, tip: Run, keys: Keys, context: ReqContext, cargo: Any) -> None:
+        """Call it while the request still has its lease, which includes `tip`."""
         parked, run = Parked(keys, context, tip, cargo), tip
         while run.users == 1:  # The others are still in use, and will be parked by their last user.
             assert run.parent is not None
@@ -80,7 +85,6 @@ class Parking:
             run = run.parent
         if parked.chunks:
             self._parked[parked] = None
-        return tip.end
 
     def in_use(self, tip: Run) -> None:
         """A request runs on this path again."""
@@ -88,33 +92,52 @@ class Parking:
             self._set(run, None)
 
     def _set(self, run: Run, parked: Parked | None) -> None:
+        assert run.parent is not None
         if earlier := run.parked:
             earlier.chunks -= run.length
             self._chunks -= run.length
+            run.parent.parked_children -= 1
             if not earlier.chunks:
                 del self._parked[earlier]
+            elif earlier.tip is run:
+                earlier.tip = run.parent
         if parked:
             parked.chunks += run.length
             self._chunks += run.length
+            run.parent.parked_children += 1
         run.parked = parked
 
     @property
     def oldest(self) -> Parked | None:
+        """The one that the device would hand on first, if it were left to itself."""
         return next(iter(self._parked), None)
 
-    def is_short(self, free_chunks: int) -> bool:
-        """Whether the oldest is within the margin of being handed on."""
-        return bool(self._parked) and free_chunks - self._chunks < self.margin
+    def take_lost(self, parked: Parked) -> range:
+        """The device has lost its end, to a burst or a reset. Returns its own chunks."""
+        own = self._take([run for run in parked.tip.path() if run.parked is parked])
+        if not self._parked:
+            self._set_device_full(False)
+        return own
 
-    def take_oldest(self, is_short: bool = True) -> tuple[Parked, range]:
-        """Also returns its own chunks. From now on, RAM's copy of them is no duplicate.
+    def take_surplus(self, free_chunks: int) -> tuple[Parked, range] | None:
+        """The chunks that the device should give up next, while it lacks its margin."""
+        if free_chunks - self._chunks >= self.margin:
+            return None
+        run = self._index.device_victims.choose([0], None, self._index.now)
+        if run is None:
+            return None
+        self._set_device_full(True)
+        parked, branch = run.parked, [run]
+        while (run := run.parent) and run.parked is parked and len(run.children) == 1:
+            branch.append(run)
+        return parked, self._take(branch[::-1])
 
-        Unless the device `is_short` of room, it has lost them to a reset.
-        """
-        self._set_device_full(is_short)
-        parked = next(iter(self._parked))
-        own = [run for run in parked.tip.path() if run.parked is parked]
-        for run in own:
+    def _take(self, runs: list[Run]) -> range:
+        """From now on, RAM's copy of them is no duplicate."""
+        assert runs[0].parent is not None
+        for run in reversed(runs):
             self._set(run, None)
             self._index.rank(run)
-        return parked, range(own[0].start, own[-1].end)
+        if runs[0].parent.parked:
+            self._index.rank(runs[0].parent)
+        return range(runs[0].start, runs[-1].end)

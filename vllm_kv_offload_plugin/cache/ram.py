@@ -1,5 +1,6 @@
 """The one owner of RAM. The rest of the scheduler half reaches the cache only through this."""
 
+import math
 from collections.abc import Callable, Hashable, Iterable
 from inspect import Parameter, signature
 from typing import Any, NamedTuple
@@ -20,6 +21,8 @@ OnStored = Callable[[Any, int, range], None]
 
 # RAM that is this many times the device loses little by holding a copy of all of it.
 _MIRRORED_FROM = 8
+# The sooner a conversation is due the more it is worth, which a client must not push without end.
+_SOONEST_S = 1.0
 _TRAFFIC_METHODS = ("lookup", "prepare_load", "complete_load", "prepare_store", "complete_store")
 
 
@@ -50,6 +53,7 @@ class Ram:
         self.total_frames = cache.pool.total
         self.capacity_chunks, self.capacity_tokens = cache.capacity_chunks, cache.capacity_tokens
         self.block_frames = [shape.block_frames for shape in cache.shapes]
+        self._chunk_frames = cache.frames_to_resume(1)
         self.stored_frames = 0
         """Since the start."""
         self.managers = [create_manager(group, cache) for group in self.layout.groups]
@@ -71,7 +75,7 @@ class Ram:
 
     def _follow_index(self) -> None:
         self._queue = Queue(self._cache.index)
-        self.parking = Parking(self._cache.index, self._device_chunks)
+        self.parking = Parking(self._cache.index, self._device_chunks, self.capacity_chunks)
 
     @property
     def now(self) -> float:
@@ -129,6 +133,18 @@ class Ram:
         lease = self._cache.leases.get(context)
         return lease if lease and self._cache.is_current(lease) else None
 
+    def leave_to_device(self, context: ReqContext) -> bool:
+        """If a running request can store nothing, RAM may also drop what it has loaded.
+
+        Returns whether that is so. It then has nothing to offer, until `store_now`.
+        """
+        lease = self._lease_of(context)
+        if lease is None or lease.may_evict:
+            return False
+        if lease.holders == 1 and self._cache.pool.free_count < self._chunk_frames:
+            lease.set_idle(True)
+        return lease.is_idle
+
     def store_now(self, context: ReqContext, admitted: int) -> bool:
         """Let a running request's stores evict, since the device will have no room to keep it.
 
@@ -140,17 +156,23 @@ class Ram:
         lease.may_evict, lease.sighting = True, Sighting(fork=0, admitted=admitted)
         return True
 
-    def park(self, keys: Keys, chunks: int, context: ReqContext, cargo: Any) -> int:
-        """Before `request_finished`: the device keeps `chunks`. Returns how many it should."""
-        if self._lease_of(context) is None:
-            return chunks
-        lease = self._cache.lease(keys, chunks, context)
-        tip = (
-            self._cache.index.reach(self._cache.index.root, keys, chunks)
-            if lease.tip.end > chunks
-            else lease.tip
-        )
-        return self.parking.park(tip, keys, context, cargo)
+    def park(self, keys: Keys, chunks: int, context: ReqContext, cargo: Any) -> None:
+        """Before `request_finished`: the device keeps the request's first `chunks`."""
+        if self._lease_of(context):
+            tip, index = self._cache.lease(keys, chunks, context).tip, self._cache.index
+            if tip.end > chunks:
+                tip = index.reach(index.root, keys, chunks)
+            self.parking.park(tip, keys, context, cargo)
+
+    def foresee(self, context: ReqContext, returns_in_s: float) -> None:
+        """Take a running request's word on when its conversation returns. Infinity is never."""
+        if not (lease := self._lease_of(context)) or not (branch := lease.own_branch()):
+            return
+        if returns_in_s < math.inf:
+            self._cache.index.policy.expected(branch, max(returns_in_s, _SOONEST_S), self.now)
+        else:
+            for run in branch:
+                run.is_finished = True
 
     def request_preempted(self, context: ReqContext) -> None:
         for manager in self.managers:

@@ -1,7 +1,7 @@
 """Serves requests from a cache as the scheduler half does, with copies that end at once."""
 
 from .context import Purpose, ReqContext
-from .host_cache import HostCache, Slots
+from .host_cache import HostCache, Sighting, Slots
 from .keys import Keys
 from .lookup import longest_ready
 from .ram import Ram
@@ -19,15 +19,17 @@ class Replay:
         answers = [manager.lookup(keys, context) for manager in self.managers]
         return longest_ready(layout, answers, on_device * size, len(keys) * size) // size
 
-    def start(self, keys: Keys, context: ReqContext, is_tight: bool = False) -> list[Slots]:
+    def start(self, keys: Keys, context: ReqContext, hit: int = 0) -> list[Slots]:
         """Returns the request's stores in flight."""
-        fork, admitted = self.ram.touch(keys, context)
-        if is_tight:
-            self.ram.store_now(context, admitted)
+        sighting = self.ram.touch(keys, context)
         self.ram.step()
+        return self.store(keys, context, sighting, hit)
+
+    def store(self, keys: Keys, context: ReqContext, sighting: Sighting, hit: int) -> list[Slots]:
+        fork, admitted = sighting
         end = min(len(keys), admitted)
         is_hybrid = any(manager.group.is_sparse for manager in self.managers)
-        along = self.ram.points_along(self.hit(keys, context), end) if is_hybrid else []
+        along = self.ram.points_along(hit, end) if is_hybrid else []
         stores = []
         for manager in sorted(self.managers, key=lambda manager: manager.group.is_sparse):
             points = {min(fork, end), *along, end} if manager.group.is_sparse else {end}
@@ -51,6 +53,6 @@ class Replay:
     def serve(self, keys: Keys, context: ReqContext, now: float) -> int:
         self.cache.now = now
         hit = self.hit(keys, context)
-        self.complete(self.start(keys, context), context)
+        self.complete(self.start(keys, context, hit), context)
         self.finish(context)
         return hit

@@ -103,7 +103,9 @@ class Run(Struct, gc=False, eq=False):
     stored_end: int = 0
     """How far a request that contained it has ever been stored, in chunks from the root."""
     users: int = 0
-    """Leases whose path includes this run. While there are any, it is not evicted."""
+    """Leases whose path includes this run. While one of them is not idle, it is not evicted."""
+    idle_users: int = 0
+    """Those whose request runs from the device's copy, and has no use for RAM's."""
     sightings: int = 0
     """Requests that contained all of it."""
     last_used: int = 0
@@ -118,6 +120,9 @@ class Run(Struct, gc=False, eq=False):
     """The places in the queue of the waiting requests that contain it, the nearest first."""
     parked: Any = None
     """Set while the device's own cache is trusted to hold it."""
+    parked_children: int = 0
+    is_finished: bool = False
+    """Whether the last request that contained it has said that its conversation is over."""
     note: Any = None
     """The policy's own. Both halves of a split run get the same one."""
 
@@ -194,10 +199,11 @@ class Run(Struct, gc=False, eq=False):
         length = chunk - self.start
         cut = length * len(self.keys) // self.length
         upper = Run(self.parent, self.start, self.keys[:cut], length)
-        upper.users, upper.sightings = self.users, self.sightings
+        upper.users, upper.idle_users, upper.sightings = self.users, self.idle_users, self.sightings
         upper.last_used, upper.note, upper.stored_end = self.last_used, self.note, self.stored_end
         upper.priority, upper.account, upper.worth = self.priority, self.account, self.worth
         upper.waiters, upper.parked = self.waiters and self.waiters.copy(), self.parked
+        upper.parked_children, upper.is_finished = int(bool(self.parked)), self.is_finished
         upper.resident, upper.shelves = min(self.resident, length), self.shelves
         self.resident -= upper.resident
         self.shelves = tuple(shelf.cut(length) for shelf in upper.shelves) if self.resident else ()

@@ -1,46 +1,71 @@
-"""Chooses what RAM gives up. What is known for certain goes before the policy's guesses."""
+"""Chooses what RAM or the device gives up. What is known goes before the policy's guesses."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from .policies.base import Policy
 from .ranking import Ranking
 from .tree import Run
 
 
+class _Rankings:
+    """One for each account."""
+
+    def __init__(self) -> None:
+        self.places: dict[Run, Ranking] = {}
+        self._by_account: defaultdict[int, Ranking] = defaultdict(Ranking)
+
+    def add(self, run: Run, rank: int) -> None:
+        ranking = self.places[run] = self._by_account[run.account]
+        ranking.add(run, rank)
+
+    def discard(self, run: Run) -> None:
+        if ranking := self.places.pop(run, None):
+            ranking.discard(run)
+
+    def lowest(self, accounts: Sequence[int]) -> Run | None:
+        if not self.places:
+            return None
+        rankings: Iterator[Ranking] = filter(None, map(self._by_account.get, accounts))
+        ranking = min(rankings, key=Ranking.lowest_rank, default=None)
+        return ranking.lowest() if ranking else None
+
+
 class Victims:
-    """Runs that the device holds too go first. Those that a queued request needs go last."""
+    """In this order: duplicates, finished conversations, the policy's choice, the queue's needs."""
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         self.trusts_device = False
         """Whether a parked run counts as a duplicate."""
         self._duplicates: dict[Run, None] = {}
-        self._awaited: dict[Run, Ranking] = {}
-        self._awaited_by_account: defaultdict[int, Ranking] = defaultdict(Ranking)
+        self._finished = _Rankings()
+        self._awaited = _Rankings()
+        self.offered: set[Run] = set()
+
+    def is_duplicate(self, run: Run) -> bool:
+        return bool(run.idle_users or (self.trusts_device and run.parked))
 
     def offer(self, run: Run) -> None:
-        """`run` may be evicted."""
-        is_duplicate = self.trusts_device and run.parked
-        if not (is_duplicate or run.waiters):
-            self._withdraw_own(run)
-            self._policy.add_candidate(run)
-            return
+        """`run` may be given up."""
         self.withdraw(run)
-        if is_duplicate:
+        self.offered.add(run)
+        if self.is_duplicate(run):
             self._duplicates[run] = None
+        elif run.waiters:
+            self._awaited.add(run, -_nearest_need(run))
+        elif run.is_finished:
+            self._finished.add(run, run.last_used)
         else:
-            ranking = self._awaited[run] = self._awaited_by_account[run.account]
-            ranking.add(run, -_nearest_need(run))
+            self._policy.add_candidate(run)
 
     def withdraw(self, run: Run) -> None:
-        self._withdraw_own(run)
-        self._policy.remove_candidate(run)
-
-    def _withdraw_own(self, run: Run) -> None:
-        self._duplicates.pop(run, None)
-        if ranking := self._awaited.pop(run, None):
-            ranking.discard(run)
+        if run in self.offered:
+            self.offered.remove(run)
+            self._duplicates.pop(run, None)
+            self._awaited.discard(run)
+            self._finished.discard(run)
+            self._policy.remove_candidate(run)
 
     def choose(
         self, accounts: Sequence[int], newcomer: Run | None, now: float, is_judged: bool = True
@@ -51,30 +76,18 @@ class Victims:
         """
         if self._duplicates:  # The newest, since the device will keep that one longest.
             return next(reversed(self._duplicates))
-        return self._choose_a_loss(accounts, newcomer, now, is_judged)
-
-    def would_decline(self, newcomer: Run, now: float) -> bool:
-        """Whether it is worth less than all that only RAM holds."""
-        return self._peek(newcomer, now) is None and self._peek(None, now) is not None
-
-    def _peek(self, newcomer: Run | None, now: float) -> Run | None:
-        victim = self._choose_a_loss([0], newcomer, now, is_judged=True)
-        if victim is not None and victim not in self._awaited:
-            self._policy.add_candidate(victim)  # A policy may have struck it off its own list.
-        return victim
-
-    def _choose_a_loss(
-        self, accounts: Sequence[int], newcomer: Run | None, now: float, is_judged: bool
-    ) -> Run | None:
-        is_guess = newcomer is not None and not newcomer.waiters
-        victim = self._policy.victim(accounts, newcomer if is_guess and is_judged else None, now)
-        if victim is not None or is_guess or not self._awaited:
+        guess = newcomer if newcomer is not None and not newcomer.waiters else None
+        if victim := self._finished.lowest(accounts):
             return victim
-        rankings = filter(None, map(self._awaited_by_account.get, accounts))
-        ranking = min(rankings, key=Ranking.lowest_rank, default=None)
-        if ranking is None or (newcomer and -ranking.lowest_rank() <= _nearest_need(newcomer)):
+        if guess and guess.is_finished and is_judged:
             return None
-        return ranking.lowest()
+        victim = self._policy.victim(accounts, guess if is_judged else None, now)
+        if victim or guess:
+            return victim
+        victim = self._awaited.lowest(accounts)
+        if victim and newcomer and _nearest_need(victim) <= _nearest_need(newcomer):
+            return None
+        return victim
 
 
 def _nearest_need(run: Run) -> int:

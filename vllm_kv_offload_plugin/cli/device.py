@@ -1,5 +1,6 @@
 """vLLM's own prefix cache, for a replay: it hands on its blocks in the order of a queue."""
 
+from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
@@ -11,25 +12,32 @@ class Device:
         self.size = size
         self._dropped_first: OrderedDict[int, None] = OrderedDict()
         self._others: OrderedDict[int, None] = OrderedDict()
+        self._running: Sequence[int] = ()
 
     def hit(self, blocks: Sequence[int]) -> int:
-        first, others = self._dropped_first, self._others
-        misses = (n for n, block in enumerate(blocks) if block not in others and block not in first)
-        return next(misses, len(blocks))
+        first, others, running = self._dropped_first, self._others, self._running
+        # Equal numbers mean equal prefixes, so what it shares with the running request is a prefix.
+        both = range(min(len(blocks), len(running)))
+        shared = bisect_left(both, True, key=lambda n: blocks[n] != running[n])
+        rest = enumerate(blocks[shared:], shared)
+        return next((n for n, b in rest if b not in others and b not in first), len(blocks))
 
-    def allocate(self, blocks: Sequence[int]) -> int:
-        """Returns how many blocks are left free."""
+    def holds(self, block: int) -> bool:
+        return block in self._others or block in self._dropped_first
+
+    def allocate(self, blocks: Sequence[int]) -> None:
+        """The running request has grown to these."""
         first, others = self._dropped_first, self._others
-        for block in blocks:
+        for block in blocks[len(self._running) :]:
             if others.pop(block, True):
                 first.pop(block, None)
-        free = max(self.size - len(blocks), 0)
-        for _ in range(len(first) + len(others) - free):
+        self._running = blocks
+        for _ in range(len(first) + len(others) - max(self.size - len(blocks), 0)):
             (first or others).popitem(last=False)
-        return free
 
-    def free(self, blocks: Sequence[int]) -> None:
-        self._others.update(dict.fromkeys(reversed(blocks[: self.size])))
+    def free(self) -> None:
+        self._others.update(dict.fromkeys(reversed(self._running[: self.size])))
+        self._running = ()
 
     def drop_first(self, blocks: Iterable[int]) -> None:
         for block in blocks:

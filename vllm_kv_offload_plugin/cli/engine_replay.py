@@ -1,14 +1,18 @@
 """Replays a trace through the cache's own code, behind the device's cache and a queue."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from ..cache.context import ReqContext
 from ..cache.keys import Keys
+from ..cache.parking import Parked, Parking
 from ..cache.replay import Replay
 from .device import Device
 from .trace import Request, Trace
+
+# vLLM's default for a server on a large GPU.
+_STEP_TOKENS = 8192
 
 
 def replay_hits(trace: Trace, replay: Replay, device: Device, waiting: int) -> Iterator[int]:
@@ -30,21 +34,46 @@ def _serve(
     replay: Replay, device: Device, request: Request, keys: Keys, context: ReqContext
 ) -> int:
     ram, blocks = replay.ram, request.blocks
-    if not device.size:
-        return replay.serve(keys, context, request.seconds)
     ram.now = request.seconds
     on_device = device.hit(blocks)
     hit = replay.hit(keys, context, on_device)
-    free = device.allocate(blocks)
-    ram.parking.note_demand(len(blocks) - on_device)
-    replay.complete(replay.start(keys, context, is_tight=free < ram.parking.margin), context)
-    device.free(blocks)
+    sighting = ram.touch(keys, context)
+    ram.step()
+    if device.size:
+        _start(ram.parking, device, blocks, on_device, hit, _STEP_TOKENS // ram.layout.chunk_tokens)
+        if device.size - len(blocks) < ram.parking.margin:
+            ram.store_now(context, sighting.admitted)
+    if not ram.leave_to_device(context):
+        replay.complete(replay.store(keys, context, sighting, hit), context)
+    if device.size:
+        _finish_prefill(replay, device, blocks)
     if ram.spills and blocks:
-        kept = ram.park(keys, min(len(blocks), device.size), context, blocks)
-        device.drop_first(reversed(blocks[kept:]))
+        ram.park(keys, min(len(blocks), device.size), context, blocks)
     replay.finish(context)
-    while ram.parking.is_short(device.size):
-        parked, own = ram.parking.take_oldest()
-        replay.spill(parked.keys, device.hit(parked.cargo[: own.stop]), parked.context)
-        device.drop_first(reversed(parked.cargo[own.start : own.stop]))
     return hit
+
+
+def _start(
+    parking: Parking, device: Device, blocks: Sequence[int], on_device: int, hit: int, step: int
+) -> None:
+    """A load takes its blocks at once. A prefill takes `step` at a time, with spills between."""
+    step = max(step, 1)
+    device.allocate(blocks[: hit if hit > on_device else hit + step])
+    parking.note_demand(hit - on_device, 0)
+    for done in range(hit, len(blocks), step):
+        parking.note_demand(0, min(len(blocks) - done, step))
+
+
+def _finish_prefill(replay: Replay, device: Device, blocks: Sequence[int]) -> None:
+    parking = replay.ram.parking
+    while (lost := parking.oldest) and not device.holds(lost.cargo[lost.tip.end - 1]):
+        _spill(replay, device, lost, parking.take_lost(lost))
+    while surplus := parking.take_surplus(device.size - len(blocks)):
+        _spill(replay, device, *surplus)
+    device.allocate(blocks)
+    device.free()
+
+
+def _spill(replay: Replay, device: Device, parked: Parked, own: range) -> None:
+    replay.spill(parked.keys, device.hit(parked.cargo[: own.stop]), parked.context)
+    device.drop_first(reversed(parked.cargo[own.start : own.stop]))

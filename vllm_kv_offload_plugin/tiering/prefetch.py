@@ -1,6 +1,6 @@
 """Fills RAM from the tiers while a request queues: probe, wait for room, read."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 from itertools import islice
@@ -19,7 +19,8 @@ from .tasks import Probe
 # Queued requests may take this share of RAM. The rest is for those that run.
 _QUEUED_SHARE = 0.5
 # These bound the work of a step, however long the queue is.
-_MOST_READS_IN_A_STEP, _MOST_PASSED = 256, 8
+_MOST_PROBES_IN_A_STEP, _MOST_READS_IN_A_STEP, _MOST_PASSED = 256, 256, 8
+_MOST_EARLY_IN_A_STEP = 8
 
 
 @dataclass(eq=False, slots=True)
@@ -37,6 +38,8 @@ class _Prefetch:
     """How many more frames later requests may read while it waits for room."""
     has_fault: bool = False
     """Whether a tier has failed to say what it has."""
+    is_early: bool = False
+    """Whether its request is only expected. Then it holds no room, and waits for none."""
 
     @property
     def best_end(self) -> int:
@@ -57,6 +60,7 @@ class Prefetches:
         self._unprobed: dict[_Prefetch, None] = {}
         self._awaiting_room: dict[_Prefetch, None] = {}
         self._held_frames = 0
+        self._probes_left = _MOST_PROBES_IN_A_STEP
 
     def add(self, request: TierRequest, breakdown: Breakdown) -> None:
         tiers = [tier for tier in self._tiers if request.may_load_from(tier.traits.locality)]
@@ -66,6 +70,16 @@ class Prefetches:
             prefetch = self._all[request.context] = _Prefetch(request, breakdown, tiers)
             self._unprobed[prefetch] = None
 
+    def add_early(self, requests: Iterator[TierRequest]) -> None:
+        """Probe for a few expected requests. They read only if no queued one waits for room."""
+        for request in islice(requests, _MOST_EARLY_IN_A_STEP):
+            self.add(request, Breakdown())
+            if prefetch := self._all.get(request.context):
+                prefetch.is_early = True
+                self._probe(prefetch)
+                if not prefetch.unanswered:
+                    self.remove(request.context)
+
     def remove(self, context: ReqContext) -> None:
         """The request has its blocks, or has ended. Reads under way still fill RAM."""
         if prefetch := self._all.pop(context, None):
@@ -74,9 +88,10 @@ class Prefetches:
             self._ram.let_go(context, Purpose.TIER_READ)
 
     def remove_all(self) -> list[TierRequest]:
-        requests = [prefetch.request for prefetch in self._all.values()]
-        for request in requests:
-            self.remove(request.context)
+        """Returns the requests that wait."""
+        requests = [p.request for p in self._all.values() if not p.is_early]
+        for context in list(self._all):
+            self.remove(context)
         return requests
 
     def note_setbacks(self, context: ReqContext) -> None:
@@ -103,12 +118,16 @@ class Prefetches:
         if prefetch is None:
             return False
         if prefetch in self._unprobed:
+            if not self._probes_left:
+                return True
+            self._probes_left -= 1
             self._probe(prefetch)
         return bool(prefetch.unanswered) or prefetch in self._awaiting_room
 
     def plan_step(self) -> None:
-        for prefetch in list(self._unprobed):
+        for prefetch in list(islice(self._unprobed, self._probes_left)):
             self._probe(prefetch)
+        self._probes_left = _MOST_PROBES_IN_A_STEP
         if self._awaiting_room:
             self._read_what_fits()
 
@@ -189,6 +208,11 @@ class Prefetches:
             keys = prefetch.request.current_keys()
             prefetch.may_be_passed_by = self._ram.frames_to_hold(keys, prefetch.best_end)
             self._awaiting_room[prefetch] = None
+        if prefetch.is_early:
+            is_alone = len(self._awaiting_room) == 1 and prefetch in self._awaiting_room
+            if is_alone and self._has_room(prefetch.may_be_passed_by):
+                self._read(prefetch, prefetch.may_be_passed_by)
+            self.remove(context)
 
     def _read(self, prefetch: _Prefetch, frames: int) -> None:
         """Send the reads, unless they would gain nothing."""

@@ -12,7 +12,8 @@ class Policy(ABC):
 
     Only candidates can be chosen: resident runs that no request uses and that have nothing
     resident below them. So no policy can evict what is in use, or leave a hole in a prefix.
-    Nor are runs candidates that the device holds too, or that a waiting request needs.
+    Nor are runs candidates that the device holds too, that a waiting request needs, or whose
+    conversation is said to be finished.
 
     A policy may read a run's `start`, `end`, `resident`, `sightings`, `last_used`, `priority`,
     `account` and `worth`, and keep what it likes in its `note`. A reset makes a new policy.
@@ -47,6 +48,16 @@ class Policy(ABC):
         It is asked after `observe`. Without it, a chat's request costs more with each turn.
         """
         return False
+
+    def for_device(self) -> "Policy | None":
+        """What orders the runs that the device's own cache holds. None is for LRU.
+
+        It gets only `add_candidate`, `remove_candidate` and `victim`, and shares the runs' notes.
+        """
+        return None
+
+    def expected(self, branch: Sequence[Run], in_s: float, now: float) -> None:  # noqa: B027
+        """A client says that the conversation on these runs returns in about so many seconds."""
 
     def extended(self, run: Run) -> None:  # noqa: B027
         """A request's answer now reaches to the end of `run`."""

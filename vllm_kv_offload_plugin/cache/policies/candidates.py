@@ -11,10 +11,11 @@ from .survival import FEATURES, SurvivalModel
 # After a refit all values are out of date. A step renews this many.
 _RENEWED_AT_ONCE = 512
 _VALUED_SINGLY = 2
+_VALUED_IN_BATCHES_OF = 64
 # One pass over all candidates finds this many of the lowest.
 _SHORTLISTED = 128
 _COLUMNS = np.dtype(
-    [("traits", np.int8, 1 + FEATURES), ("opened_at", np.float64), ("weight", np.float64)]
+    [("traits", np.int8, 1 + FEATURES), ("opened_at", float), ("pace", float), ("weight", float)]
 )
 _NONE_LISTED = (-np.inf, -np.inf)
 
@@ -39,10 +40,7 @@ class Candidates:
     def __len__(self) -> int:
         return len(self._runs)
 
-    def __contains__(self, run: Run) -> bool:
-        return run in self._rows
-
-    def put(self, run: Run, traits: bytes, opened_at: float, weight: float) -> None:
+    def put(self, run: Run, traits: bytes, opened_at: float, pace: float, weight: float) -> None:
         row = self._rows.setdefault(run, len(self._runs))
         if row == len(self._runs):
             self._runs[row] = run
@@ -50,7 +48,7 @@ class Candidates:
                 self._spells, self._values, self._valid_until, self._accounts = (
                     np.concatenate([column, column]) for column in self._columns()
                 )
-        self._spells[row] = tuple(traits), opened_at, weight
+        self._spells[row] = tuple(traits), opened_at, pace, weight
         self._accounts[row] = run.account
         self._unvalued.add(run)
 
@@ -69,16 +67,17 @@ class Candidates:
                 column[row] = column[len(self._runs)]
             self._offer(row)
 
-    def outdate(self) -> None:
-        self._valid_until[:] = self._next_change = -np.inf
-
-    def begin_step(self) -> None:
+    def begin_step(self, now: float, is_model_new: bool) -> None:
         self._may_renew = True
+        if is_model_new:
+            self._valid_until[:] = self._next_change = -np.inf
+        elif len(self._unvalued) >= _VALUED_IN_BATCHES_OF:
+            self._renew(now)  # Or they would all be valued at the first eviction.
 
     def _is_due(self, now: float) -> bool:
         return self._may_renew and now >= self._next_change
 
-    def renew(self, now: float) -> None:
+    def _renew(self, now: float) -> None:
         """Value the new candidates, and some of those whose bucket or model has changed."""
         rows = list(map(self._rows.__getitem__, self._unvalued))
         self._unvalued.clear()
@@ -96,29 +95,26 @@ class Candidates:
 
     def _value_together(self, rows: np.ndarray, now: float) -> None:
         spells = self._spells[rows]
-        opened_at = spells["opened_at"]
-        values, until_age = self._model.values(spells["traits"], now - opened_at)
+        opened_at, pace = spells["opened_at"], spells["pace"]
+        values, until_age = self._model.values(spells["traits"], (now - opened_at) * pace)
         values = self._values[rows] = values * spells["weight"]
-        valid_until = self._valid_until[rows] = opened_at + until_age
+        valid_until = self._valid_until[rows] = opened_at + until_age / pace
         self._next_change = min(self._next_change, valid_until.min())
         for row in rows[values <= self._ceiling[0]].tolist():
             self._offer(row)
 
     def _value_singly(self, row: int, now: float) -> None:
-        traits, opened_at, weight = self._spells[row].item()
-        value, until_age = self._model.value(traits.tobytes(), now - opened_at)
-        self._values[row], self._valid_until[row] = value * weight, opened_at + until_age
-        self._next_change = min(self._next_change, opened_at + until_age)
+        traits, opened_at, pace, weight = self._spells[row].item()
+        value, until_age = self._model.value(traits.tobytes(), (now - opened_at) * pace)
+        valid_until = self._valid_until[row] = opened_at + until_age / pace
+        self._values[row] = value * weight
+        self._next_change = min(self._next_change, valid_until)
         self._offer(row)
-
-    @property
-    def unvalued(self) -> int:
-        return len(self._unvalued)
 
     def lowest(self, accounts: Sequence[int] | None, now: float) -> tuple[Run, float] | None:
         """The oldest of the least valuable, among `accounts` or all."""
         if self._unvalued or self._is_due(now):
-            self.renew(now)
+            self._renew(now)
         if accounts != self._listed_accounts:
             self._list_lowest(accounts)
         while self._shortlist or self._list_lowest(accounts):

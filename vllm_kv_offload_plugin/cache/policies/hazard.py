@@ -13,13 +13,12 @@ from ..context import ReqContext
 from ..tree import Run
 from .base import Policy
 from .candidates import Candidates
-from .survival import FEATURE_VALUES, FEATURES, SpellKind, SurvivalModel
+from .survival import DUE_AT_S, FEATURE_VALUES, FEATURES, SpellKind, SurvivalModel
 
 _HISTORY_FACTOR = 16
 _REFIT_INTERVAL = 256
 _GAP_UNIT_S = 0.25
 _GAP_SMOOTHING = 0.3
-_VALUED_IN_BATCHES_OF = 64
 
 
 class _Spell(Struct, gc=False, eq=False):
@@ -33,7 +32,8 @@ class _Spell(Struct, gc=False, eq=False):
     end: int
     request: int
     mean_gap: float
-    candidate: Run | None = None
+    pace: float = 1.0
+    """The model's seconds in each real one. See `expected`."""
 
 
 class _Note(Struct, gc=False, eq=False):
@@ -42,14 +42,54 @@ class _Note(Struct, gc=False, eq=False):
     """The turn of the request that introduced these chunks."""
 
 
-class HazardPolicy(Policy):
+class _ByValue(Policy):
+    """Ranks candidates by a model."""
+
+    def __init__(self, model: SurvivalModel) -> None:
+        super().__init__(0, 0)
+        self._model = model
+        self._candidates = Candidates(model)
+        self._by_spell: dict[_Spell, Run] = {}
+        self._accounts_seen = {0}
+
+    def add_candidate(self, run: Run) -> None:
+        self._accounts_seen.add(run.account)
+        if run.note is None:  # Read from a tier for a request that never ran.
+            self._candidates.put(run, bytes(1 + FEATURES), 0.0, 1.0, 0.0)
+            return
+        spell = run.note.spell
+        self._by_spell[spell] = run
+        self._candidates.put(run, spell.traits, spell.opened_at, spell.pace, _weight(run))
+
+    def remove_candidate(self, run: Run) -> None:
+        self._candidates.discard(run)
+        if run.note and self._by_spell.get(run.note.spell) is run:
+            del self._by_spell[run.note.spell]
+
+    def _spell_changed(self, spell: _Spell) -> None:
+        if run := self._by_spell.get(spell):
+            self.add_candidate(run)
+
+    def victim(self, accounts: Sequence[int], newcomer: Run | None, now: float) -> Run | None:
+        allowed = None if self._accounts_seen.issubset(accounts) else accounts
+        lowest = self._candidates.lowest(allowed, now)
+        if lowest is None:
+            return None
+        victim, value = lowest
+        if newcomer is not None and newcomer.note and self._model.is_fitted:
+            spell = newcomer.note.spell
+            own_value, _ = self._model.value(spell.traits, (now - spell.opened_at) * spell.pace)
+            if own_value * _weight(newcomer) < value:
+                return None
+        return victim
+
+
+class HazardPolicy(_ByValue):
     def __init__(self, capacity_chunks: int, chunk_tokens: int) -> None:
-        super().__init__(capacity_chunks, chunk_tokens)
+        super().__init__(SurvivalModel())
         self.history_chunks = _HISTORY_FACTOR * capacity_chunks
         self._chunk_tokens = chunk_tokens
-        self._model = SurvivalModel()
-        self._candidates = Candidates(self._model)
-        self._accounts_seen = {0}
+        self._on_device = _ByValue(self._model)
         self._requests = 0
         self._refit_at = 16
         self._refit: Iterator[None] | None = None
@@ -99,10 +139,34 @@ class HazardPolicy(Policy):
             if share < 1:  # The runs below the match still refer to it, as what is left.
                 kind = SpellKind.LEFT_MOST if share < 0.5 else SpellKind.LEFT_TIP
                 spell.traits = bytes([kind]) + spell.traits[1:]
-                spell.opened_at, spell.start = now, seen
+                spell.opened_at, spell.start, spell.pace = now, seen, 1.0
                 spell.number = self._model.open(spell.traits, now)
-                if spell.candidate is not None and spell.candidate in self._candidates:
-                    self.add_candidate(spell.candidate)
+                self._spell_changed(spell)
+                self._on_device._spell_changed(spell)
+
+    def expected(self, branch: Sequence[Run], in_s: float, now: float) -> None:
+        """Each such spell runs on a clock of its own, by which it is due at the same age.
+
+        So all hints teach one curve: how near to their time they come true, and how often not.
+        """
+        if any(run.note is None for run in branch):
+            return
+        start, latest = branch[0].start, branch[-1].note.spell
+        for spell in dict.fromkeys(run.note.spell for run in branch):
+            if spell.start < start:
+                spell.end = start
+            else:
+                self._model.close(spell.number, now, 0.0)
+        traits, pace = bytes([SpellKind.EXPECTED]) + latest.traits[1:], DUE_AT_S / in_s
+        number = self._model.open(traits, now, pace)
+        spell = _Spell(
+            traits, now, number, start, branch[-1].end, latest.request, latest.mean_gap, pace
+        )
+        for run in branch:
+            run.note = _Note(spell, run.note.birth_turn)
+
+    def for_device(self) -> Policy:
+        return self._on_device
 
     def may_join(self, upper: Run, lower: Run) -> bool:
         return upper.note.spell is lower.note.spell
@@ -118,46 +182,15 @@ class HazardPolicy(Policy):
             self._model.close(run.note.spell.number, now, 0.0)
 
     def step(self, now: float) -> None:
-        self._candidates.begin_step()
         if self._refit is None and self._requests >= self._refit_at:
             # Each refit has all candidates valued again, so a large cache refits less often.
             longest = max(_REFIT_INTERVAL, len(self._candidates) // 8)
             self._refit_at += min(longest, 16 + self._requests // 8)
             self._refit = self._model.refit(now)
-        if self._refit is not None and next(self._refit, True):
+        if is_new := self._refit is not None and next(self._refit, True):
             self._refit = None
-            self._candidates.outdate()
-        elif self._candidates.unvalued >= _VALUED_IN_BATCHES_OF:
-            self._candidates.renew(now)  # Or they would all be valued at the first eviction.
-
-    def add_candidate(self, run: Run) -> None:
-        self._accounts_seen.add(run.account)
-        if run.note is None:  # Read from a tier for a request that never ran.
-            self._candidates.put(run, bytes(1 + FEATURES), 0.0, 0.0)
-            return
-        spell = run.note.spell
-        spell.candidate = run
-        self._candidates.put(run, spell.traits, spell.opened_at, _weight(run))
-
-    def remove_candidate(self, run: Run) -> None:
-        self._candidates.discard(run)
-        if run.note and run.note.spell.candidate is run:
-            run.note.spell.candidate = None
-
-    def victim(self, accounts: Sequence[int], newcomer: Run | None, now: float) -> Run | None:
-        allowed = None if self._accounts_seen.issubset(accounts) else accounts
-        lowest = self._candidates.lowest(allowed, now)
-        if lowest is None:
-            return None
-        victim, value = lowest
-        if newcomer is not None and newcomer.note and self._model.is_fitted:
-            spell = newcomer.note.spell
-            if (
-                self._model.value(spell.traits, now - spell.opened_at)[0] * _weight(newcomer)
-                < value
-            ):
-                return None
-        return victim
+        self._candidates.begin_step(now, is_model_new=bool(is_new))
+        self._on_device._candidates.begin_step(now, is_model_new=bool(is_new))
 
 
 def _is_fork(run: Run) -> bool:
@@ -171,4 +204,4 @@ def _log_gap(seconds: float) -> float:
 
 
 def _weight(run: Run) -> float:
-    return run.worth * 2.0**run.priority
+    return float(run.worth * run.note.spell.pace * 2.0**run.priority)

@@ -11,6 +11,7 @@ from .base import Policy
 class LruPolicy(Policy):
     def __init__(self, capacity_chunks: int, chunk_tokens: int) -> None:
         super().__init__(capacity_chunks, chunk_tokens)
+        self._capacity_chunks = capacity_chunks
         self._by_account: defaultdict[int, Ranking] = defaultdict(Ranking)
 
     def may_join(self, upper: Run, lower: Run) -> bool:
@@ -19,7 +20,8 @@ class LruPolicy(Policy):
     def add_candidate(self, run: Run) -> None:
         ranking = self._by_account[run.account]
         # Each level of priority is worth about one more trip through the cache.
-        ranking.add(run, run.last_used + run.priority * (len(ranking) + 1))
+        trip = run.priority and max(len(ranking) + 1, self._capacity_chunks // run.end)
+        ranking.add(run, run.last_used + run.priority * trip)
 
     def remove_candidate(self, run: Run) -> None:
         self._by_account[run.account].discard(run)

@@ -24,10 +24,14 @@ class SpellKind(IntEnum):
     LEFT_MOST = 3
     """What a request did not match of a stretch, if it matched less than half."""
     LEFT_TIP = 4
+    EXPECTED = 5
+    """A conversation whose client has said when it returns."""
 
 
 FEATURES = 4
 FEATURE_VALUES = 24
+DUE_AT_S = 76.0
+"""The age at which every expected spell is due, in the middle of a bucket."""
 
 # Two buckets for each doubling of the age, up to two days.
 _FIRST_BUCKET_S = 1 / 16
@@ -42,6 +46,10 @@ _WIDTHS = np.diff(_EDGES)
 _COSTS = np.concatenate([[1.0], _WIDTHS[1:]])
 # Before any evidence a spell is worth less the older it is, as in LRU.
 _PRIOR_HAZARD = 0.05 * np.minimum(_WIDTHS, 1)
+# And a hint mostly comes true within a factor of 1.7 of its time.
+_PRIOR_OF_EXPECTED = np.where(
+    abs(np.log2(_EDGES[1:] / DUE_AT_S) - 0.25) < 0.75, 0.5, _PRIOR_HAZARD / 5
+)
 # A factor stays near 1 until about this many events speak against it.
 _PRIOR_EVENTS = 20
 _REMEMBERED_SPELLS = 32_768
@@ -58,20 +66,22 @@ class SurvivalModel:
     def __init__(self) -> None:
         kinds = len(SpellKind)
         self._base = np.tile(_PRIOR_HAZARD, (kinds, 1))
+        self._base[SpellKind.EXPECTED] = _PRIOR_OF_EXPECTED
         self._level = np.ones((kinds, FEATURES, FEATURE_VALUES))
         self._factor = np.ones((kinds, FEATURES, FEATURE_VALUES, _BANDS))
         self._traits = np.zeros((_REMEMBERED_SPELLS, 1 + FEATURES), np.int8)
         self._opened_at = np.zeros(_REMEMBERED_SPELLS)
         self._closed_at = np.zeros(_REMEMBERED_SPELLS)
         self._reused = np.zeros(_REMEMBERED_SPELLS)
+        self._pace = np.ones(_REMEMBERED_SPELLS)
         self._spells = 0
         self._known_values: dict[tuple[bytes, int], tuple[float, float]] = {}
         self.is_fitted = False
 
-    def open(self, traits: bytes, now: float) -> int:
+    def open(self, traits: bytes, now: float, pace: float = 1.0) -> int:
         """`traits` are the kind, and then the features. Returns the spell's number."""
         row = self._spells % _REMEMBERED_SPELLS
-        self._traits[row] = tuple(traits)
+        self._traits[row], self._pace[row] = tuple(traits), pace
         self._opened_at[row], self._closed_at[row], self._reused[row] = now, np.inf, 0
         self._spells += 1
         return self._spells - 1
@@ -114,12 +124,15 @@ class SurvivalModel:
         count = min(self._spells, _REMEMBERED_SPELLS)
         traits, reused = self._traits[:count].copy(), self._reused[:count].copy()
         ages = np.minimum(self._closed_at[:count], now) - self._opened_at[:count]
+        ages *= self._pace[:count]
         fit = self._base.copy(), self._level.copy(), self._factor.copy()
         work = 0
         for kind in SpellKind:
             rows = np.flatnonzero(traits[:, 0] == kind)
+            if kind is SpellKind.EXPECTED and not len(rows):
+                continue
             of_kind = [parameters[kind] for parameters in fit]
-            for _ in _refit_kind(of_kind, traits[rows, 1:], ages[rows], reused[rows]):
+            for _ in _refit_kind(kind, of_kind, traits[rows, 1:], ages[rows], reused[rows]):
                 work += len(rows) + _EMPTY_PASS_SPELLS
                 if work >= _SLICE_SPELLS:
                     work = 0
@@ -130,7 +143,7 @@ class SurvivalModel:
 
 
 def _refit_kind(
-    fit: list[Floats], features: NDArray[np.int8], ages: Floats, reused: Floats
+    kind: SpellKind, fit: list[Floats], features: NDArray[np.int8], ages: Floats, reused: Floats
 ) -> Iterator[None]:
     """Changes `fit` in place. Yields after each pass over the spells.
 
@@ -152,7 +165,11 @@ def _refit_kind(
     for feature, values in enumerate(columns):
         in_last *= factor[feature][values, last_band]
     exposure += np.bincount(last, in_last, _BUCKETS)
-    base[:] = _fit_base(np.bincount(last, reused, _BUCKETS).astype(float), exposure)
+    events = np.bincount(last, reused, _BUCKETS).astype(float)
+    if kind is SpellKind.EXPECTED:
+        base[:] = _PRIOR_OF_EXPECTED * (events + 1) / (exposure * _PRIOR_OF_EXPECTED + 1)
+    else:
+        base[:] = _fit_base(events, exposure)
     yield
     by_band = base[:, None] * (_BAND_OF[:, None] == np.arange(_BANDS))
     expected = factors

@@ -8,7 +8,7 @@ from ... import storage
 from ...cache.host_cache import HostCache
 from ...cache.ram import Ram
 from ...jobs import Job, JobTable
-from ...logs import logger
+from ...logs import ThrottledWarning, logger
 from ...observe.accounting import Accounting, Start
 from ...observe.events import Announcer, Event, Events
 from ...observe.gauges import PoolGauges
@@ -19,7 +19,7 @@ from ..budget import PoolPlan
 from ..messages import NO_ORDERS, POOL_JOB, Handshake, Orders, Reports
 from ..model import Model
 from ..vllm.protocols import DeviceCache, Request, Step, Tables
-from . import hints, params
+from . import params
 from .device_blocks import DeviceBlocks
 from .loads import Loads
 from .lookups import Lookup, Lookups
@@ -33,6 +33,8 @@ from .store_jobs import StoreJobs
 from .stores import Stores
 from .tiers import Tiers
 from .withdrawn import WithdrawnSteps
+
+_warn = ThrottledWarning()
 
 
 class SchedulerHalf:
@@ -103,7 +105,8 @@ class SchedulerHalf:
             tracked.max_load_tokens = 0
         self._requests[request.request_id] = tracked
         self._never_allocated.add(tracked)
-        hints.apply_releases(self._ram, context)
+        for lease_id in tracked.hints.releases:  # A tenant can name only its own leases.
+            self._ram.end_retention((context.tenant, lease_id))
         self._tiers.prefetches.add(tracked, self._accounting.open(context))
         self._expect(tracked)
 
@@ -151,12 +154,14 @@ class SchedulerHalf:
         if tracked in self._never_allocated:
             self._started(tracked, lookup, load_tokens)
         self._stores.begin(tracked, self._ram.touch(tracked.current_keys(), tracked.context))
+        if tracked.hints.returns_in_s:
+            self._ram.foresee(tracked.context, tracked.hints.returns_in_s)
         if load_tokens:
             start = lookup.device_tokens
             self._loads.start(tracked, tables, start, start + load_tokens)
+            if self._spills:
+                self._spills.load_started(tracked, load_tokens)
         self._tiers.allocated(tracked)
-        if self._spills:
-            self._spills.allocated(tracked, lookup.device_tokens)
 
     def _started(self, tracked: Tracked, lookup: Lookup, load_tokens: int) -> None:
         self._never_allocated.remove(tracked)
@@ -185,6 +190,8 @@ class SchedulerHalf:
         self._stores.end(tracked)
         self._loads.forget(tracked.context)
         self._blocks.watch_owned(tracked.context)
+        if self._spills:
+            self._spills.load_ended(tracked)
 
     def plan_step(self, step: Step) -> Orders:
         now = self._ram.now = self._clock()
@@ -194,13 +201,15 @@ class SchedulerHalf:
             self._starvation.nothing_ran(self._requests.values(), now)
         self._ram.step()
         self._tiers.before_stores()
-        if self._spills:
-            self._spills.plan_step()
         for new in step.scheduled_new_reqs:
             tracked = self._requests[new.req_id]
             tracked.enter(Phase.RUNNING)
+            if self._spills:
+                self._spills.load_ended(tracked)
             self._accounting.ran(tracked.context, new.num_computed_tokens)
         self._stores.plan_step(scheduled)
+        if self._spills:
+            self._spills.plan_step(step.total_num_scheduled_tokens)
         loads, stores = self._loads.take_orders(), self._store_jobs.take_orders()
         tier_orders, weights_may_differ = self._tiers.plan_step(step, self._points.chosen)
         only_waits = not scheduled and self._all_wait()
@@ -229,8 +238,6 @@ class SchedulerHalf:
     def end_step(self) -> Sequence[Event]:
         """Returns the step's KV events."""
         self._blocks.postpone_reuse()
-        if self._spills:
-            self._spills.end_step()
         self._tiers.end_step(self._clock)
         return self._events.take() if self._events else ()
 
@@ -244,7 +251,7 @@ class SchedulerHalf:
             return None
         self._ram.now = self._clock()
         stored_chunks = self._stores.finish(tracked, has_blocks)
-        hints.apply_retains(self._ram, tracked, stored_chunks)
+        self._follow_hints(tracked, stored_chunks)
         if self._recorder:
             self._recorder.finished(tracked)
         self._lose_blocks(tracked, Phase.FINISHED)
@@ -258,6 +265,16 @@ class SchedulerHalf:
         self._ram.request_finished(tracked.context)
         breakdown = self._accounting.close(tracked.context)
         return params.explain(request, tracked.context, breakdown, self._settings.allow_explain)
+
+    def _follow_hints(self, tracked: Tracked, stored_chunks: int) -> None:
+        """When the request ends, so that they cover its answer, and their time starts now."""
+        hints, context = tracked.hints, tracked.context
+        if hints.returns_in_s:
+            self._ram.foresee(context, hints.returns_in_s)
+        for lease_id, ttl_s in hints.retains.items() if stored_chunks else ():
+            name = (context.tenant, lease_id)
+            if not self._ram.retain(name, tracked.current_keys(), stored_chunks, ttl_s):
+                _warn("A cpu.retain hint was not granted: max_retained_share of RAM is retained.")
 
     def give_way(self) -> bool:
         """The device is out of blocks. Returns whether some were freed for it."""

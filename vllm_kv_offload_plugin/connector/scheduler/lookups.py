@@ -38,12 +38,16 @@ class Lookups:
     def answer(self, tracked: Tracked, device_tokens: int, tiers_undecided: bool) -> int | None:
         lookup = self._latest.get(tracked) or self._latest.setdefault(tracked, Lookup())
         lookup.device_tokens = device_tokens
+        # First, and cheap: while the engine has room, vLLM asks about the whole queue in each step.
+        if tiers_undecided and self._may_wait(lookup):
+            tracked.enter(Phase.PROBING)
+            return None
         ready, expected = self._hits(tracked, device_tokens)
         is_coming = expected > ready or (
             ready > device_tokens and self._follows_load(tracked, lookup)
         )
-        if (is_coming or tiers_undecided) and self._may_wait(lookup):
-            tracked.enter(Phase.PROBING if tiers_undecided else Phase.READING)
+        if is_coming and self._may_wait(lookup):
+            tracked.enter(Phase.READING)
             return None
         if tracked.phase in (Phase.PROBING, Phase.READING):
             tracked.enter(Phase.QUEUED)

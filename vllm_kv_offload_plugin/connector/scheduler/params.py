@@ -25,12 +25,12 @@ def context_of(request: Request, priority_range: tuple[int, int]) -> ReqContext:
         if params is not None:
             _warn("Ignoring kv_transfer_params %s: it must be an object.", reprlib.repr(params))
         params = {}
-    priority = _param(params, "priority", 0, "a whole number", lambda value: type(value) is int)
+    priority = checked(params, "priority", 0, "a whole number", lambda value: type(value) is int)
     return ReqContext(
         request.request_id,
         params,
         request.num_prompt_tokens,
-        _param(params, "tenant", None, "a short string", _is_name),
+        checked(params, "tenant", None, "a short string", _is_name),
         min(max(priority, priority_range[0]), priority_range[1]),
         request.kv_hints,
     )
@@ -51,13 +51,14 @@ def explain(
     return {"explain": breakdown.for_client()}
 
 
-def _param(
+def checked(
     params: Mapping[str, Any],
     name: str,
     default: Any,
     expected: str,
     is_valid: Callable[[Any], bool],
 ) -> Any:
+    """The parameter, or `default` if it is absent or not what is `expected`."""
     value = params.get(name)
     if value is None:
         return default
@@ -75,7 +76,7 @@ def _is_name(value: Any) -> bool:
 
 def token_limit(context: ReqContext, name: str) -> int:
     params, expected = context.kv_transfer_params, "a whole number of tokens, 0 or more"
-    limit: int = _param(params, name, _UNLIMITED, expected, lambda n: type(n) is int and n >= 0)
+    limit: int = checked(params, name, _UNLIMITED, expected, lambda n: type(n) is int and n >= 0)
     return min(limit, _UNLIMITED)
 
 
@@ -97,5 +98,5 @@ def may_load_from(params: Mapping[str, Any], locality: str | None) -> bool:
     return any(
         (item.get("medium") or "STORAGE").upper() == "STORAGE"
         and (locality is None or (item.get("locality") or locality).upper() == locality)
-        for item in _param(params, "kv_load_tiers", [{}], expected, is_valid)
+        for item in checked(params, "kv_load_tiers", [{}], expected, is_valid)
     )

@@ -8,6 +8,7 @@ from ...storage.work import Adapter
 from ..model import Model
 from ..vllm.protocols import DeviceCache, Request
 from . import params
+from .hints import hints_of
 from .phases import NEXT_PHASES, Phase
 
 _warn = ThrottledWarning()
@@ -19,6 +20,7 @@ class Tracked:
         "_keys",
         "_model",
         "context",
+        "hints",
         "max_load_tokens",
         "max_offload_tokens",
         "phase",
@@ -30,6 +32,7 @@ class Tracked:
     ) -> None:
         self.request = request
         self.context = context
+        self.hints = hints_of(context)
         self.phase = Phase.QUEUED
         self.max_load_tokens = params.token_limit(context, "max_load_tokens")
         self.max_offload_tokens = params.token_limit(context, "max_offload_tokens")

@@ -40,22 +40,29 @@ class Spills:
         self._group_ids = model.vllm_group_ids
         self._size = model.layout.chunk_tokens
         self._chunk_blocks = [self._size // group.block_tokens for group in model.layout.groups]
-        self._demand = 0
-        self._unwanted: list[Cached] = []
+        self._loaded_tokens = 0
+        self._loading: dict[Tracked, int] = {}
 
     def _free_chunks(self) -> int:
         return self._device.block_pool.get_num_free_blocks() // sum(self._chunk_blocks)
 
-    def allocated(self, tracked: Tracked, device_tokens: int) -> None:
-        self._demand += -((device_tokens - tracked.length) // self._size)
+    def load_started(self, tracked: Tracked, tokens: int) -> None:
+        self._loaded_tokens += tokens
+        self._loading[tracked] = tokens // self._size
+
+    def load_ended(self, tracked: Tracked) -> None:
+        self._loading.pop(tracked, None)
 
     def must_store_now(self, tracked: Tracked, admitted: int) -> bool:
         """Whether a running request has just become one that can't be left to the device."""
         # A retained prefix must be in RAM, and a session's keys may change under a parked one.
-        is_special = tracked.context.kv_hints is not None or tracked.request.resumable
+        is_special = tracked.hints.retains or tracked.request.resumable
         if is_special or self._free_chunks() < self._ram.parking.margin:
             return self._ram.store_now(tracked.context, admitted)
         return False
+
+    def leaves_to_device(self, tracked: Tracked) -> bool:
+        return self._ram.leave_to_device(tracked.context)
 
     def finished(self, tracked: Tracked, limit: int) -> None:
         request, keys = tracked.request, tracked.current_keys()
@@ -68,31 +75,25 @@ class Spills:
             Cached.of(tables[group_id][: chunks * n])
             for group_id, n in zip(self._group_ids, self._chunk_blocks, strict=True)
         ]
-        kept = self._ram.park(
-            keys, chunks, tracked.context, _Cargo(cached, limit, tracked.origin())
-        )
-        self._unwanted += self._between(cached, kept, chunks)
+        self._ram.park(keys, chunks, tracked.context, _Cargo(cached, limit, tracked.origin()))
 
     def _between(self, tables: Sequence[Cached], start: int, stop: int) -> list[Cached]:
         parts = zip(tables, self._chunk_blocks, strict=True)
         return [table.part(start * n, stop * n) for table, n in parts if start < stop]
 
-    def end_step(self) -> None:
-        """vLLM has freed the blocks of this step's finished requests by now."""
-        while self._unwanted:
-            self._blocks.drop_first(self._unwanted.pop(0))
-
-    def plan_step(self) -> None:
+    def plan_step(self, scheduled_tokens: int) -> None:
         parking = self._ram.parking
-        if self._demand:
-            parking.note_demand(self._demand)
-            self._demand = 0
-        while oldest := parking.oldest:
-            is_short = parking.is_short(self._free_chunks())
-            end = oldest.tip.end * self._chunk_blocks[0]
-            if not is_short and oldest.cargo.tables[0].is_intact(end - 1):
-                return
-            self._spill(*parking.take_oldest(is_short))
+        parking.note_demand(self._loaded_tokens / self._size, scheduled_tokens / self._size)
+        self._loaded_tokens = 0
+        while (oldest := parking.oldest) and not self._is_on_device(oldest):
+            self._spill(oldest, parking.take_lost(oldest))
+        # What is being loaded will make room for spills in RAM, so that much of them can wait.
+        free = self._free_chunks() + sum(self._loading.values())
+        while surplus := parking.take_surplus(free):
+            self._spill(*surplus)
+
+    def _is_on_device(self, parked: Parked) -> bool:
+        return bool(parked.cargo.tables[0].is_intact(parked.tip.end * self._chunk_blocks[0] - 1))
 
     def _spill(self, parked: Parked, own: range) -> None:
         tables, limit, origin = parked.cargo

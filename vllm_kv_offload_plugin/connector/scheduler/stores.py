@@ -125,7 +125,8 @@ class Stores:
         stop = min(final // self._size, keys.count, progress.limit)
         if stop <= progress.stored:
             return
-        self._plan(tracked, progress.stored, stop)
+        if not (self._spills and self._spills.leaves_to_device(tracked)):
+            self._plan(tracked, progress.stored, stop)
         if self._sparse:
             self._points.ask_for_state(tracked, computed + scheduled)
         progress.stored = stop

@@ -1,5 +1,6 @@
 """Tells the tiers' planners what happens in the engine, and collects their orders."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -9,6 +10,7 @@ from ...cache.costs import Rate
 from ...cache.ram import Ram
 from ...config import Settings
 from ...jobs import JobTable
+from ...logs import ThrottledWarning
 from ...observe.accounting import Accounting
 from ...observe.events import Events
 from ...observe.metrics import Tally
@@ -18,12 +20,15 @@ from ...tiering.backup import Backups
 from ...tiering.link import TierLink, TierTraits
 from ...tiering.prefetch import Prefetches
 from ...tiering.reads import Reads
+from ...tiering.returns import Returns
 from ...tiering.tasks import TierOrder
 from ..vllm.protocols import Step
 from .requests import Tracked
 
 # A step with fewer prompt tokens than this says little about the rate of prefill.
 _SMALLEST_PREFILL = 32
+
+_warn = ThrottledWarning()
 
 
 class Tiers:
@@ -51,6 +56,7 @@ class Tiers:
             Reads(ram, frame_bytes),
             self._prefill_rate if settings.load_or_recompute else None,
         )
+        self._returns = Returns({link.traits.locality for link in self._links})
         writable = [link for link in self._links if link.traits.writes]
         self._backups = Backups(writable, ram, events, settings.transfer_timeout_s)
         self._prefilling: dict[str, Tracked] = {}
@@ -80,6 +86,10 @@ class Tiers:
             self.preempted(tracked)
             self._backups.add(tracked, stored_chunks, points, time.time_ns())
             self._backups.forget(tracked.context)
+            in_s = tracked.hints.returns_in_s or math.inf
+            is_due = in_s < math.inf and stored_chunks and tracked.loadable_tokens(0)
+            if is_due and not self._returns.add(tracked, in_s, self._ram.now):
+                _warn("Too many conversations are due to return. Some won't be fetched early.")
 
     def before_stores(self) -> None:
         """Hand what has landed in RAM to the tiers, before new stores can evict it.
@@ -104,6 +114,7 @@ class Tiers:
             self._backups.clear()
             return [], False
         self.prefetches.plan_step()
+        self.prefetches.add_early(self._returns.take_due(self._ram.now))
         for request_id in [i for i in self._prefilling if i in scheduled]:
             request = self._prefilling[request_id].request
             if request.num_computed_tokens + scheduled[request_id] >= request.num_prompt_tokens:
@@ -135,6 +146,7 @@ class Tiers:
         for request in self.prefetches.remove_all():
             self.prefetches.add(request, accounting.open(request.context))
         self._backups.clear()
+        self._returns.clear()
         self._awaits_new_weights = not self._weights_are_fixed
 
 

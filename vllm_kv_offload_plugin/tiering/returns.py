@@ -1,0 +1,82 @@
+"""Remembers conversations that are said to return, to fetch them from the tiers in time."""
+
+import heapq
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import count
+
+from ..cache.context import ReqContext
+from ..cache.keys import Keys
+from ..observe.events import Origin
+from ..storage.work import Adapter
+from .request import TierRequest
+
+# The fetch starts when this share of the pause has passed, since a hint is only about right.
+_FETCHED_AT = 0.7
+# These bound our memory, which is mostly the requests' keys.
+_MOST_RETURNS, _MOST_CHUNKS = 10_000, 1 << 20
+
+
+@dataclass(eq=False, slots=True)
+class _Return:
+    """Stands in for a conversation's next request, which will begin with all of the last one."""
+
+    context: ReqContext
+    adapter: Adapter | None
+    length: int
+    keys: Keys
+    source: Origin | None
+    localities: set[str | None]
+    overdue_at: float
+
+    def current_keys(self) -> Keys:
+        return self.keys
+
+    def origin(self) -> Origin | None:
+        return self.source
+
+    def device_hit(self) -> int:
+        return 0
+
+    def loadable_tokens(self) -> int:
+        return self.length
+
+    def may_load_from(self, locality: str | None) -> bool:
+        return locality in self.localities
+
+
+class Returns:
+    def __init__(self, localities: set[str | None]) -> None:
+        self._localities = localities
+        self._heap: list[tuple[float, int, _Return]] = []
+        self._serial = count()
+        self._chunks = 0
+
+    def add(self, request: TierRequest, in_s: float, now: float) -> bool:
+        """Returns False if too many are remembered already."""
+        keys = request.current_keys()
+        if len(self._heap) >= _MOST_RETURNS or self._chunks + len(keys) > _MOST_CHUNKS:
+            return False
+        entry = _Return(
+            replace(request.context),
+            request.adapter,
+            request.length,
+            keys,
+            request.origin(),
+            set(filter(request.may_load_from, self._localities)),
+            now + 2 * in_s,
+        )
+        heapq.heappush(self._heap, (now + in_s * _FETCHED_AT, next(self._serial), entry))
+        self._chunks += len(keys)
+        return True
+
+    def take_due(self, now: float) -> Iterator[TierRequest]:
+        while self._heap and self._heap[0][0] <= now:
+            entry = heapq.heappop(self._heap)[2]
+            self._chunks -= len(entry.keys)
+            if now < entry.overdue_at:  # An idle engine takes no steps, so it may be long past.
+                yield entry
+
+    def clear(self) -> None:
+        self._heap.clear()
+        self._chunks = 0
