@@ -1,9 +1,6 @@
 """CPU time inside all of a connector's hooks, on a real engine with attention switched off."""
 
-import inspect
-import pickle
 import time
-from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache, partial
@@ -13,61 +10,25 @@ from typing import Any
 from tests.engine.harness import Engine, prompt
 
 from .engines import BLOCK_TOKENS, ONE_LAYER_BLOCK_BYTES, both, engine_process, one_layer_model
+from .meter import Meter
 from .report import print_ratios, take_turns
 
 _LONG = 128_000
 _PROMPTS_IN_RAM = 2.5
 _ANSWER = 200
-_MESSAGES = ("build_connector_meta", "build_connector_worker_meta")
 
 
-class Meter:
-    """Wraps each hook of both halves. Its own cost, about a microsecond a call, is included."""
+@cache
+def meter_of(engine: Engine) -> Meter:
+    import torch
+    from vllm.distributed.kv_transfer import get_kv_transfer_group
 
-    def __init__(self, engine: Engine) -> None:
-        import torch
-        from vllm.distributed.kv_transfer import get_kv_transfer_group
-        from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
+    def no_attention(*args: Any, **kwargs: Any) -> None:
+        (kwargs.get("output") if "output" in kwargs else args[3]).zero_()
 
-        def no_attention(*args: Any, **kwargs: Any) -> None:
-            (kwargs.get("output") if "output" in kwargs else args[3]).zero_()
-
-        torch.ops._C.cpu_attention_with_kv_cache = no_attention
-        self.totals: Counter[str] = Counter()
-        self.by_hook: Counter[str] = Counter()
-        self._inside = False
-        scheduler = engine.llm.llm_engine.engine_core.engine_core.scheduler
-        hooks = [n for n, f in vars(KVConnectorBase_V1).items() if inspect.isfunction(f)]
-        for half, connector in (
-            ("scheduler", scheduler.connector),
-            ("worker", get_kv_transfer_group()),
-        ):
-            for name in (*hooks, "request_finished_all_groups"):
-                if not name.startswith("_"):
-                    setattr(connector, name, self._timed(half, name, getattr(connector, name)))
-
-    def _timed(self, half: str, name: str, hook: Callable[..., Any]) -> Callable[..., Any]:
-        def timed(*args: Any, **kwargs: Any) -> Any:
-            if self._inside:
-                return hook(*args, **kwargs)
-            self._inside = True
-            started = time.thread_time_ns()
-            result = hook(*args, **kwargs)
-            if name == "take_events":
-                result = list(result)
-            elapsed = time.thread_time_ns() - started
-            self._inside = False
-            self.totals[half] += elapsed / 1000
-            self.by_hook[f"{half} {name}"] += elapsed / 1000
-            self.totals["steps"] += name == _MESSAGES[0]
-            if name in _MESSAGES and result is not None:
-                self.totals["bytes"] += len(pickle.dumps(result, pickle.HIGHEST_PROTOCOL))
-            return result
-
-        return timed
-
-
-meter_of = cache(Meter)
+    torch.ops._C.cpu_attention_with_kv_cache = no_attention
+    scheduler = engine.llm.llm_engine.engine_core.engine_core.scheduler
+    return Meter({"scheduler": scheduler.connector, "worker": get_kv_transfer_group()})
 
 
 def _measure(engine: Engine, prompts: list[list[int]], output_tokens: int) -> dict[str, float]:
