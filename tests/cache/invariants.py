@@ -28,6 +28,9 @@ def check_cache(cache):
                     owned += shelf.frames_of(*span)
     for slots in cache.filling:
         owned += slots.frames
+    tails = [f for tail in (*cache.tails.ready.values(), *cache.tails.filling) for f in tail.frames]
+    assert len(tails) == cache.tails.frames
+    owned += tails
     owned += pool._orphaned.nonzero()[0].tolist()
     assert len(owned) == len(set(owned)) == pool.total, "a frame is lost, or has two owners"
     assert not (pool._holders and pool._holds[list(pool._free)].any()), "a held frame is free"

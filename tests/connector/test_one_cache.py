@@ -59,6 +59,26 @@ def test_burst_that_outruns_the_copies_loses_hits_but_holds_nobody_up(start):
 
 
 @can_order
+def test_device_gives_up_a_finished_conversation_before_older_ones(start):
+    world = engine(start, ram_prompts=2)
+    cached(world, [*range(100, 130), 0])
+    cached(world, range(1, 30), finished=True)
+    request = world.submit("again", ask(33, 0, 1))
+    assert world.scheduler.kv_cache_manager.get_num_cached_tokens(request) == 32
+
+
+@can_order
+def test_ram_may_drop_what_a_running_request_has_loaded(start):
+    world = engine(start)
+    cached(world, range(40))
+    request = world.submit("long", ask(33, 24, 6))
+    world.run_until(lambda: request.num_output_tokens == 2)
+    victims = world.halves[0]._ram._cache.index.victims
+    assert world.hits[request] == 32
+    assert [run.resident for run in victims.offered if run.users] == [PROMPT_BLOCKS]
+
+
+@can_order
 def test_spill_keeps_to_the_requests_own_limit(start):
     world = engine(start)
     cached(world, range(40))

@@ -18,7 +18,18 @@ def continue_session(world, script, more):
     return whole
 
 
-@pytest.mark.parametrize("groups", [("full",), ("window", "full"), ("mamba", "full")], ids=str)
+MODELS = [
+    "full",
+    "window",
+    "mamba",
+    "window full",
+    "chunked full",
+    "mamba full",
+    "mamba window full",
+]
+
+
+@pytest.mark.parametrize("groups", [model.split() for model in MODELS], ids=str)
 @pytest.mark.parametrize("first_length", [27, 28, 29])
 def test_whole_history_reloads(start, groups, first_length):
     world = start(*groups)

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from vllm_kv_offload_plugin.cache.costs import Rate, is_load_too_slow
 from vllm_kv_offload_plugin.config import Settings
 from vllm_kv_offload_plugin.connector.vllm.setup import usable_tiers
+from vllm_kv_offload_plugin.tiering import prefetch
 
 from ..simulation.copies import NEVER
 from ..simulation.model import Script
@@ -354,3 +355,14 @@ def test_tier_whose_server_starts_after_the_engine_comes_up(start, mocker):
         world.serve(ask(50))
         world.timeline.pass_time(120)
     assert (from_tiers(world, ask(50)), len(attempts)) == (48, 3)
+
+
+def test_step_probes_for_a_bounded_number_of_requests_in_queue_order(start, monkeypatch):
+    monkeypatch.setattr(prefetch, "_MOST_PROBES_IN_A_STEP", 4)
+    world = start("full", tiers=[{}], settings={"lookup_timeout_s": 1})
+    requests = [world.submit(str(seed), ask(20, seed)) for seed in range(10)]
+    world.step()
+    unprobed = world.halves[0]._tiers.prefetches._unprobed
+    assert [waiting.request.request for waiting in unprobed] == requests[4:]
+    world.drain()
+    assert all(request.num_output_tokens == 2 for request in requests)

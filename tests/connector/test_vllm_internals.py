@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import vllm
+from vllm.v1.core.sched.output import KVConnectorBlockState
 
 from vllm_kv_offload_plugin.connector.vllm import internals, protocols, reuse
 
@@ -27,6 +28,7 @@ def test_vllms_objects_have_all_that_our_protocols_name(start):
         protocols.Coordinator: device.coordinator,
         protocols.DeviceCache: device,
         protocols.Step: step,
+        protocols.BlockState: KVConnectorBlockState(set(), None, {}),
         protocols.NewRequest: step.scheduled_new_reqs[0],
         protocols.RunningRequests: step.scheduled_cached_reqs,
     }

@@ -66,7 +66,7 @@ def check_drained(world):
         cache, tiers = half._ram._cache, half._tiers
         assert cache.pool._holds.sum() == half._ram.usage().quarantined_frames
         assert not (half.is_busy or half._blocks._pinned_blocks or tiers.prefetches._held_frames)
-        assert not (cache.leases or cache.filling)
+        assert not (cache.leases or cache.filling or cache.tails.filling)
         assert not any(queue.jobs or queue.held_frames for queue in tiers._backups._queues)
         parts = [part for part in vars(half).values() if part is not half._settings]
         parts += [half, tiers.prefetches, tiers._backups, half._stores._due]

@@ -14,6 +14,7 @@ from vllm_kv_offload_plugin.cache.ram import Ram
 from vllm_kv_offload_plugin.connector.scheduler.device_blocks import Cached, DeviceBlocks
 from vllm_kv_offload_plugin.connector.scheduler.loads import _LoadJob
 from vllm_kv_offload_plugin.connector.scheduler.lookups import Lookups
+from vllm_kv_offload_plugin.connector.scheduler.prompt_tails import _TailJob
 from vllm_kv_offload_plugin.connector.scheduler.requests import Tracked
 from vllm_kv_offload_plugin.connector.scheduler.store_jobs import _StoreJob
 from vllm_kv_offload_plugin.connector.scheduler.stores import Stores
@@ -50,6 +51,7 @@ MUTANTS = {
         "len(self.blocks)",
         first_seed=15,
     ),
+    "voiding a prompt's tail on reuse": Mutant(_TailJob.finish, "success and is_intact", "success"),
     "trading pins for watches": Mutant(
         DeviceBlocks.watch_owned, "self._watch(source)", "pass", "has left a pin"
     ),
@@ -93,7 +95,7 @@ MUTANTS = {
         FramePool.free, "if not self._holders", "if True", "a held frame is free"
     ),
     "sparing busy frames in a reset": Mutant(
-        HostCache.reset, "in self.filling", "in ()", "has two owners"
+        HostCache.reset, "*self.filling, ", "", "has two owners"
     ),
     "emptying RAM in a reset": Mutant(Ram.reset, "self._cache.reset()", "pass"),
     "never evicting what is in use": Mutant(

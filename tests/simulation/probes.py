@@ -9,6 +9,7 @@ from vllm_kv_offload_plugin.cache.index import Index
 from vllm_kv_offload_plugin.cache.manager import OffloadingManager
 from vllm_kv_offload_plugin.cache.parking import Parking
 from vllm_kv_offload_plugin.cache.ram import Ram
+from vllm_kv_offload_plugin.cache.tails import Tails
 from vllm_kv_offload_plugin.cache.victims import Victims
 from vllm_kv_offload_plugin.connector.scheduler.device_blocks import DeviceBlocks
 from vllm_kv_offload_plugin.connector.scheduler.loads import _LoadJob
@@ -63,6 +64,8 @@ _PROBES = {
         "_read",
         lambda _, __, p, *args: p.is_early and p.held_frames,
     ),
+    "tail loaded": (Tails, "prepare_load", lambda tail, *_: tail),
+    "tail not written": (Tails, "complete_store", lambda _, tails, tail, success: not success),
     "held frame freed": (FramePool, "free", lambda _, pool, frames: pool._orphaned.any()),
 }
 if compat.RELEASE != "0.34":  # It lets no connector order its free blocks.

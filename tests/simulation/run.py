@@ -12,7 +12,16 @@ from .copies import NEVER
 from .model import Script
 from .reference import Reference
 from .regressions import FIRST_DRAWS_ONLY
-from .scenario import MAX_MODEL_LEN, STEP_S, draw, draw_loads, draw_policy, draw_spills, draw_tiers
+from .scenario import (
+    MAX_MODEL_LEN,
+    STEP_S,
+    draw,
+    draw_loads,
+    draw_policy,
+    draw_spills,
+    draw_tails,
+    draw_tiers,
+)
 from .tiers import damage
 from .world import World
 
@@ -27,6 +36,7 @@ def scenario_of(seed, rng):
     if seed not in FIRST_DRAWS_ONLY:
         draw_loads(random.Random(f"loads {seed}"), scenario)
         draw_spills(random.Random(f"spills {seed}"), scenario)
+        draw_tails(random.Random(f"tails {seed}"), scenario)
         scenario.hints = random.Random(f"hints {seed}").random() < 0.3
     if random.Random(f"events {seed}").random() < 0.2:
         scenario.events = True
@@ -117,9 +127,11 @@ def _run_calm(world, rng):
         if s.tiers:  # The tier alone must give the same hits.
             assert world.reset(connector=True, new_weights=False)
         hit, expected = world.serve(script), reference.hit(script)
+        hit -= hit % s.chunk if world.halves[0]._tails else 0
         if compat.RELEASE == "0.35" or not s.has("mamba"):
             assert hit >= expected, f"hit {hit}, not {expected}"
-            assert hit <= lucky.hit(script) or not exact, f"hit {hit}, not {expected}"
+            may_be_longer = s.match_unit or not exact
+            assert hit <= lucky.hit(script) or may_be_longer, f"hit {hit}, not {expected}"
         reference.record(script)
         lucky.record(script)
         world.reached["hit equal to the reference's"] += hit == expected > 0

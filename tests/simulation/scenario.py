@@ -44,6 +44,8 @@ class Scenario:
     lookahead: int = 0
     checkpoints: bool = False
     prefix_caching: bool = True
+    match_unit: int | None = None
+    """vLLM's `prefix_match_unit`."""
     dense_retention: bool = False
     priority: bool = False
     events: bool = False
@@ -173,6 +175,11 @@ def draw_spills(rng, s):
         s.max_running, s.settings["store_threshold"] = rng.choice([1, 1, 2]), 0
         s.settings.pop("tenant_quotas", None)
         s.rates = {name: rate / 4 for name, rate in s.rates.items()}
+
+
+def draw_tails(rng, s):
+    if {group.kind for group in s.groups} == {"mamba", "full"} and rng.random() < 0.7:
+        s.match_unit = 2
 
 
 def draw_tiers(rng, s):

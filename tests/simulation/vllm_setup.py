@@ -59,6 +59,7 @@ def vllm_config(s, settings):
             block_size=min(g.block for g in s.groups if g.kind != "ring"),
             enable_prefix_caching=s.prefix_caching,
             mamba_cache_mode="align" if s.has("mamba") and s.prefix_caching else "none",
+            prefix_match_unit=s.match_unit,
             num_gpu_blocks=s.device_blocks,
         ),
         scheduler_config=_changed(

@@ -11,6 +11,7 @@ from .groups import Kind, KVLayout
 from .index import Index, OnRemoval
 from .keys import Keys
 from .policies.base import Policy
+from .tails import Tail, Tails
 from .tree import HIT, LOOSE, Run, Shape, Shelf
 
 
@@ -114,6 +115,7 @@ class HostCache:
         )
         self._chunk_frames = sum(shape.chunk_blocks * shape.block_frames for shape in self.shapes)
         self.pool = FramePool(total_frames)
+        self.tails = Tails(self.pool)
         self.capacity_chunks = longest_request(layout, block_frames, total_frames)
         self.may_decline = True
         """Whether the policy may refuse a store. Not while tiers are ready to take it."""
@@ -167,7 +169,9 @@ class HostCache:
         self.index.announce_removal_of_all()
         now, self.index = self.now, self._new_index()
         self.now = now
-        self.pool.free_all_but(slots.frames for slots in self.filling)
+        self.tails.forget_all()
+        busy: list[Slots | Tail] = [*self.filling, *self.tails.filling]
+        self.pool.free_all_but(room.frames for room in busy)
         self._sighted.clear()
 
     def is_current(self, lease: Lease) -> bool:

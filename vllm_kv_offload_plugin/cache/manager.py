@@ -179,8 +179,11 @@ class OffloadingManager:
     def _reserve(self, lease: Lease, blocks: range) -> Slots | None:
         cache, size = self._cache, self._shape.block_frames
         if cache.pool.free_count < len(blocks) * size:
+            cache.tails.give_way(len(blocks) * size, keep=cache.tails.share)
             if lease.may_evict:
                 self._make_room(lease, blocks)
+            if not cache.index.victims.offered:
+                cache.tails.give_way(len(blocks) * size, keep=0)
             blocks = blocks[: cache.pool.free_count // size]
             if not blocks:
                 return None

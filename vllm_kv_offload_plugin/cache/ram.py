@@ -15,6 +15,7 @@ from .parking import Parking
 from .queue import Queue
 from .retention import Retentions
 from .spacing import spaced_points
+from .tails import Tail
 
 OnStored = Callable[[Any, int, range], None]
 """Gets the `origin` that `complete_store` was given, a group, and blocks that are now hits."""
@@ -70,6 +71,11 @@ class Ram:
             and not any(group.is_sparse for group in self.layout.groups)
         )
         """Whether KV is stored only shortly before the device drops it, once RAM is full."""
+        self.tails = cache.tails
+        # Tails pass no manager and are charged to no tenant, so they would get around both.
+        self.may_keep_tails = len(cache.index.accounts.all) == 1 and all(
+            type(manager) is OffloadingManager for manager in self.managers
+        )
         self._device_chunks = device_chunks
         self._follow_index()
 
@@ -208,13 +214,25 @@ class Ram:
             manager = self.tier_managers[slots.group]
             manager.complete_store(slots, context, written=written, purpose=purpose)
 
-    def quarantine(self, all_slots: Iterable[Slots]) -> None:
+    def prepare_tail(
+        self, key: bytes, chunks: int, frames: int, context: ReqContext
+    ) -> Tail | None:
+        """Reserve room for what follows a running request's first `chunks`."""
+        cache, tails, lease = self._cache, self.tails, self._lease_of(context)
+        if key in tails or not (lease and lease.sighting and lease.sighting.admitted > chunks):
+            return None
+        tails.give_way(frames, keep=tails.share - frames)
+        if tails.frames + frames <= tails.share:
+            cache.index.make_room(frames, lease.account, None)
+        return tails.prepare_store(key, frames) if cache.pool.free_count >= frames else None
+
+    def quarantine(self, all_slots: Iterable[Slots | Tail]) -> None:
         """Keep frames that a stuck copy may still touch from being reused."""
         for slots in all_slots:
             self._cache.pool.hold(slots.frames)
             self._quarantined_frames += len(slots.frames)
 
-    def end_quarantine(self, all_slots: Iterable[Slots]) -> None:
+    def end_quarantine(self, all_slots: Iterable[Slots | Tail]) -> None:
         for slots in all_slots:
             self._cache.pool.release(slots.frames)
             self._quarantined_frames -= len(slots.frames)

@@ -80,7 +80,7 @@ class Shelf(Struct, gc=False, eq=False):
 
     def mark(self, state: int, start: int, stop: int) -> None:
         gained = self.states.count(MISS, start, stop) - (stop - start if state == MISS else 0)
-        self.account.used += gained * self.shape.block_frames
+        self.account.charge(gained * self.shape.block_frames)
         self.states[start:stop] = bytes([state]) * (stop - start)
 
     @property

@@ -18,6 +18,8 @@ class Model:
     hash_tokens: int
     prompt_state_tokens: int
     """vLLM keeps a Mamba state at a prompt's last multiple of this, unasked. 0 without Mamba."""
+    has_tails: bool
+    """Whether a request can resume inside a chunk, from a Mamba state and attention KV alone."""
     prompt_only: bool
     states_lag: bool
     """With drafts, an earlier pipeline stage saves a Mamba state only in its next step."""

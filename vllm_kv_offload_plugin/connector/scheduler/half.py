@@ -24,6 +24,7 @@ from .device_blocks import DeviceBlocks
 from .loads import Loads
 from .lookups import Lookup, Lookups
 from .phases import WITH_BLOCKS, Phase
+from .prompt_tails import PromptTails
 from .recorder import TraceRecorder
 from .requests import Tracked
 from .resume_points import ResumePoints
@@ -69,8 +70,11 @@ class SchedulerHalf:
         self._tally = tally = Tally()
         self._blocks = blocks = DeviceBlocks(pool)
         in_step_frames = settings.sync_load_budget_bytes / max(plan.frame_bytes)
-        self._loads = Loads(model, device, blocks, ram, jobs, tally, in_step_frames)
-        self._lookups = Lookups(ram, self._loads, tally, settings.lookup_timeout_s)
+        self._tails = tails = None
+        if model.has_tails and ram.may_keep_tails:
+            self._tails = tails = PromptTails(model, device, blocks, ram, jobs, tally)
+        self._loads = Loads(model, device, blocks, ram, tails, jobs, tally, in_step_frames)
+        self._lookups = Lookups(ram, self._loads, tails, tally, settings.lookup_timeout_s)
         self._is_hybrid = any(group.is_sparse for group in model.layout.groups)
         self._points = ResumePoints(model, device, ram)
         self._store_jobs = StoreJobs(ram, blocks, jobs, tally)
@@ -211,6 +215,8 @@ class SchedulerHalf:
         if self._spills:
             self._spills.plan_step(step.total_num_scheduled_tokens)
         loads, stores = self._loads.take_orders(), self._store_jobs.take_orders()
+        if self._tails:
+            stores += self._tails.plan_step(step, self._requests)
         tier_orders, weights_may_differ = self._tiers.plan_step(step, self._points.chosen)
         only_waits = not scheduled and self._all_wait()
         if not (loads or stores or tier_orders or weights_may_differ or only_waits):

@@ -1,9 +1,12 @@
 """Turns the hits that vLLM accepts into load jobs."""
 
+from array import array
+
 from ...cache.context import ReqContext
 from ...cache.host_cache import Slots
 from ...cache.manager import OffloadingManager
 from ...cache.ram import Ram
+from ...cache.tails import Tail
 from ...jobs import Job, JobTable, Report
 from ...observe import metrics
 from ...transfer.handler import Copy
@@ -12,6 +15,7 @@ from ..model import Model
 from ..vllm.blocks import backed_tail, block_ids, free_below_window
 from ..vllm.protocols import Block, DeviceCache, Tables
 from .device_blocks import DeviceBlocks
+from .prompt_tails import PromptTails
 from .requests import Tracked
 
 
@@ -22,6 +26,7 @@ class Loads:
         device: DeviceCache,
         blocks: DeviceBlocks,
         ram: Ram,
+        tails: PromptTails | None,
         jobs: JobTable,
         tally: metrics.Tally,
         in_step_frames: float,
@@ -29,7 +34,7 @@ class Loads:
         """Each step may load up to `in_step_frames` just before its forward pass."""
         self._group_ids = model.vllm_group_ids
         self._device, self._blocks, self._ram = device, blocks, ram
-        self._jobs, self._tally = jobs, tally
+        self._tails, self._jobs, self._tally = tails, jobs, tally
         self._orders: list[LoadOrder] = []
         self._loaders: dict[bytes, ReqContext] = {}
         """By the first chunk of their load, until the device's own cache has that."""
@@ -68,7 +73,8 @@ class Loads:
             self._orders.append(LoadOrder(self._jobs.add(job), None, copies))
             return
         self._orders.append(LoadOrder(self._jobs.add(job), context.req_id, copies))
-        if copies is not None and self._device.enable_caching:
+        has_chunk = end // self._ram.layout.chunk_tokens > start // self._ram.layout.chunk_tokens
+        if copies is not None and self._device.enable_caching and has_chunk:
             key = self._first_keys[context] = self._key_at(tracked, start)
             self._loaders.setdefault(key, context)
 
@@ -76,9 +82,19 @@ class Loads:
         self, job: "_LoadJob", tracked: Tracked, tables: Tables, start: int, end: int
     ) -> list[Copy] | None:
         """None if vLLM has shortened the hit to an end that can't be resumed from."""
-        copies, keys, context = [], tracked.current_keys(), tracked.context
+        copies: dict[int, Copy] = {}
+        keys, context = tracked.current_keys(), tracked.context
+        if self._tails and (rest := end % self._ram.layout.chunk_tokens):
+            if (found := self._tails.prepare_load(tracked, tables, end)) is None:
+                return None
+            tail, job.targets, tail_copies = found
+            copies = {copy.group: copy for copy in tail_copies}
+            job.tails.append(tail)
+            end -= rest
         for manager, group_id in zip(self._ram.managers, self._group_ids, strict=True):
             group = manager.group
+            if job.tails and group.is_sparse:
+                continue
             if end % group.block_tokens:
                 return None
             if group.is_drafter:  # vLLM has backed a whole window, and would cache all of it.
@@ -93,8 +109,12 @@ class Loads:
                 return None
             job.slots.append(slots)
             job.targets += targets
-            copies.append(Copy(group.index, block_ids(targets), slots.frames))
-        return copies
+            ids, frames = block_ids(targets), slots.frames
+            if tail_copy := copies.get(group.index):
+                ids.extend(tail_copy.block_ids)
+                frames = frames + array("i", tail_copy.frames)
+            copies[group.index] = Copy(group.index, ids, frames)
+        return list(copies.values())
 
     def forget(self, context: ReqContext) -> None:
         """The request's load has reached the device's prefix cache, or never will."""
@@ -122,6 +142,7 @@ class _LoadJob(Job):
         self._loads, self._ram, self._blocks, self._tally = loads, ram, blocks, tally
         self._context = context
         self.slots: list[Slots] = []
+        self.tails: list[Tail] = []
         self.targets: list[Block] = []
         self.blameless = False
         """Whether a failure says nothing against the blocks in RAM."""
@@ -133,14 +154,16 @@ class _LoadJob(Job):
         for slots in self.slots:
             manager = self._ram.managers[slots.group]
             manager.complete_load(slots, self._context, success=success or self.blameless)
+        for tail in self.tails:
+            self._ram.tails.complete_load(tail, success or self.blameless)
         if not success:
             self._tally.add(metrics.LOAD_FAILURES)
             self._loads.forget(self._context)
 
     def quarantine(self) -> None:
         self._blocks.quarantine(self.targets)
-        self._ram.quarantine(self.slots)
+        self._ram.quarantine([*self.slots, *self.tails])
 
     def end_quarantine(self) -> None:
         self._blocks.end_quarantine(self.targets)
-        self._ram.end_quarantine(self.slots)
+        self._ram.end_quarantine([*self.slots, *self.tails])

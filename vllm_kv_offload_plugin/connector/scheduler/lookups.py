@@ -8,6 +8,7 @@ from ...cache.ram import Ram
 from ...observe import metrics
 from .loads import Loads
 from .phases import Phase
+from .prompt_tails import PromptTails
 from .requests import Tracked
 
 
@@ -24,16 +25,24 @@ class Lookup:
 
 
 class Lookups:
-    def __init__(self, ram: Ram, loads: Loads, tally: metrics.Tally, timeout_s: float) -> None:
+    def __init__(
+        self,
+        ram: Ram,
+        loads: Loads,
+        tails: PromptTails | None,
+        tally: metrics.Tally,
+        timeout_s: float,
+    ) -> None:
         self._ram = ram
         self._loads = loads
+        self._tails = tails
         self._tally = tally
         self._timeout_s = timeout_s
         self._latest: dict[Tracked, Lookup] = {}
 
     def peek(self, tracked: Tracked) -> bool:
         """Whether RAM has, or will have, anything for a request."""
-        return self._hits(tracked, 0)[1] > 0
+        return self._with_tail(tracked, self._hits(tracked, 0)[1], 0) > 0
 
     def answer(self, tracked: Tracked, device_tokens: int, tiers_undecided: bool) -> int | None:
         lookup = self._latest.get(tracked) or self._latest.setdefault(tracked, Lookup())
@@ -52,7 +61,12 @@ class Lookups:
         if tracked.phase in (Phase.PROBING, Phase.READING):
             tracked.enter(Phase.QUEUED)
         lookup.expected_tokens = expected
-        return ready - device_tokens
+        return self._with_tail(tracked, ready, device_tokens) - device_tokens
+
+    def _with_tail(self, tracked: Tracked, hit: int, device_tokens: int) -> int:
+        if self._tails is None:
+            return hit
+        return self._tails.extend(tracked, hit, tracked.loadable_tokens(device_tokens))
 
     def _hits(self, tracked: Tracked, device_tokens: int) -> tuple[int, int]:
         """Where the request could resume now, and where once pending stores have landed."""

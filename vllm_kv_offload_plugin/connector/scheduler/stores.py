@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from ...cache.groups import Kind
 from ...cache.host_cache import Sighting
 from ...cache.keys import Keys
 from ..model import Model
@@ -50,6 +51,7 @@ class Stores:
         self._sparse = [(group, group_id) for group, group_id in groups if group.is_sparse]
         self._progress: dict[Tracked, _Progress] = {}
         self._due = Timetable(model.step_tokens)
+        self._batch_tokens = _answer_batch_tokens(model)
 
     def limit(self, tracked: Tracked, sighting: Sighting) -> int:
         """How many of the request's chunks may be stored."""
@@ -92,8 +94,7 @@ class Stores:
         """The tokens at which the request should store again."""
         request, size = tracked.request, self._size
         tokens = (progress.stored + 1) * size
-        # Windows and states can't wait: vLLM frees them as the answer grows.
-        if self._sparse or tokens <= request.num_prompt_tokens:
+        if self._batch_tokens < 2 * size or tokens <= request.num_prompt_tokens:
             return tokens
         pool = self._device.block_pool
         if pool.get_num_free_blocks() < _TIGHT_SHARE * pool.num_gpu_blocks:
@@ -101,7 +102,7 @@ class Stores:
         # Before the end, since an in-process engine sends a last store only with its next call.
         end = request.num_prompt_tokens + request.max_tokens
         end -= _TRAILING_STEPS * self._model.step_tokens
-        chunks = min((tokens - size + _ANSWER_BATCH_TOKENS) // size, end // size)
+        chunks = min((tokens - size + self._batch_tokens) // size, end // size)
         return max(tokens, min(chunks, progress.limit) * size)
 
     def _advance(self, tracked: Tracked, scheduled: int) -> None:
@@ -152,3 +153,18 @@ class Stores:
                 sources = self._points.sources(tracked, group, group_id, tables[group_id], point)
                 end = point * self._size // group.block_tokens
                 self._jobs.plan(tracked, group.index, end, sources, lasting)
+
+
+def _answer_batch_tokens(model: Model) -> int:
+    """How far an answer may grow between two stores.
+
+    vLLM frees windows and states as it grows. When it ends, the first blocks of the window at its
+    last chunk boundary may be gone, so the store before must have taken those.
+    """
+    lag = model.layout.chunk_tokens + _TRAILING_STEPS * model.step_tokens
+    limits = [
+        group.span_tokens - lag if group.kind is Kind.SLIDING_WINDOW else 0
+        for group in model.layout.groups
+        if group.is_sparse
+    ]
+    return min([_ANSWER_BATCH_TOKENS, *limits])

@@ -63,6 +63,7 @@ def describe_model(
         ),
         kv_cache_config.hash_block_size,
         finest_stop if _has_mamba(groups) else 0,
+        _has_tails(kv_cache_config, groups, chunk_tokens),
         settings.offload_prompt_only or has_gap,
         _has_mamba(groups)
         and vllm_config.num_speculative_tokens > 0
@@ -112,6 +113,14 @@ def _chunk_tokens(groups: Sequence[KVGroup], settings: Settings) -> int:
 
 def _has_mamba(groups: Sequence[KVGroup]) -> bool:
     return any(group.kind is Kind.MAMBA for group in groups)
+
+
+def _has_tails(
+    kv_cache_config: KVCacheConfig, groups: Sequence[KVGroup], chunk_tokens: int
+) -> bool:
+    sparse = {(group.kind, group.block_tokens) for group in groups if group.is_sparse}
+    is_fine = kv_cache_config.cache_hit_alignment_tokens < chunk_tokens
+    return is_fine and sparse == {(Kind.MAMBA, chunk_tokens)}
 
 
 def _may_load_in_step(

@@ -46,6 +46,7 @@ Tables = Sequence[Sequence[Block]]
 
 
 class BlockPool(Protocol):
+    blocks: Sequence[Block]
     num_gpu_blocks: int
     num_hash_lookahead_tokens: int
 
@@ -83,6 +84,14 @@ class RunningRequests(Protocol):
     num_computed_tokens: list[int]
 
 
+StateOffer = tuple[int, int, int]
+"""vLLM's ids of a group and a block, and the tokens whose Mamba state that block holds."""
+
+
+class BlockState(Protocol):
+    boundary_state_offloads: Mapping[str, Sequence[StateOffer]]
+
+
 class Step(Protocol):
     """vLLM's `SchedulerOutput`."""
 
@@ -92,3 +101,4 @@ class Step(Protocol):
     num_scheduled_tokens: Mapping[str, int]
     total_num_scheduled_tokens: int
     preempted_req_ids: set[str] | None
+    kv_connector_block_state: BlockState
