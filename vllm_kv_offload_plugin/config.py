@@ -97,6 +97,7 @@ class Settings(StrictSettings):
     async_init_pin_pace: float = Field(2.0, ge=0, le=1000)
     secondary_tiers: list[dict[str, Any]] = Field(default_factory=list, repr=False)
     probe_timeout_s: Seconds = Field(0.5, gt=0)
+    tier_min_tokens: Count = Field(128, ge=0)
     load_or_recompute: bool = True
     weights_are_fixed: bool = False
     spec_name: str = "CPUOffloadingSpec"

@@ -3,7 +3,6 @@
 from vllm.v1.core.kv_cache_utils import maybe_convert_block_hash
 
 from vllm_kv_offload_plugin.cache.tree import HIT, LOOSE
-from vllm_kv_offload_plugin.tiering.reads import _ReadJob
 
 from ..cache.invariants import check_cache, check_idle_cache, runs_of
 
@@ -28,11 +27,12 @@ def check_step(world):
             assert parked == parking._chunks == sum(p.chunks for p in parking._parked)
         assert cache.pool.total * half._gauges._frame_bytes <= settings.cpu_bytes_to_use
         in_jobs = {store.slots for store in half._store_jobs._planned}
+        attempts = [attempt for _, attempt in half._tiers._reads._retries]
         for entry in half._jobs._entries.values():
             if entry.unreported:
                 in_jobs.update(store.slots for store in getattr(entry.job, "_stores", ()))
-                if isinstance(entry.job, _ReadJob):
-                    in_jobs.add(entry.job._slots)
+                attempts.append(getattr(entry.job, "attempt", None))
+        in_jobs.update(a.room.slots for a in attempts if a and hasattr(a.room, "slots"))
         assert in_jobs == cache.filling, "a slot is being filled by no job"
         live = {i for i, r in world.scheduler.requests.items() if not r.is_finished()}
         assert half._requests.keys() == live
@@ -67,6 +67,7 @@ def check_drained(world):
         assert cache.pool._holds.sum() == half._ram.usage().quarantined_frames
         assert not (half.is_busy or half._blocks._pinned_blocks or tiers.prefetches._held_frames)
         assert not (cache.leases or cache.filling or cache.tails.filling)
+        assert not (tiers._long and any(bay.users for bay in tiers._long._staging.bays))
         assert not any(queue.jobs or queue.held_frames for queue in tiers._backups._queues)
         parts = [part for part in vars(half).values() if part is not half._settings]
         parts += [half, tiers.prefetches, tiers._backups, half._stores._due]
@@ -85,6 +86,7 @@ def check_empty(world):
     assert not world.quarantined_blocks
     for half in world.halves:
         check_idle_cache(half._ram._cache)
+        assert not (half._tiers._long and any(bay.stuck for bay in half._tiers._long._staging.bays))
         assert not (half._jobs._entries or half._ram.usage().quarantined_frames)
     for worker in _workers(world):
         assert not (worker._running or worker._stalled or worker._in_step or worker._reports)

@@ -11,6 +11,7 @@ from vllm_kv_offload_plugin.cache import index, lookup
 from vllm_kv_offload_plugin.cache.frames import FramePool
 from vllm_kv_offload_plugin.cache.host_cache import HostCache
 from vllm_kv_offload_plugin.cache.ram import Ram
+from vllm_kv_offload_plugin.connector.scheduler import streamed_loads, streamed_stores
 from vllm_kv_offload_plugin.connector.scheduler.device_blocks import Cached, DeviceBlocks
 from vllm_kv_offload_plugin.connector.scheduler.loads import _LoadJob
 from vllm_kv_offload_plugin.connector.scheduler.lookups import Lookups
@@ -21,8 +22,11 @@ from vllm_kv_offload_plugin.connector.scheduler.stores import Stores
 from vllm_kv_offload_plugin.connector.worker.half import WorkerHalf
 from vllm_kv_offload_plugin.connector.worker.tiers import TierWorker
 from vllm_kv_offload_plugin.jobs import JobTable
+from vllm_kv_offload_plugin.storage.chains import Chains
 from vllm_kv_offload_plugin.storage.format import record
+from vllm_kv_offload_plugin.storage.format.pack import Pack
 from vllm_kv_offload_plugin.tiering.reads import _ReadJob
+from vllm_kv_offload_plugin.tiering.staging import Staging
 
 from .run import run_seed
 
@@ -108,6 +112,13 @@ MUTANTS = {
     "verifying records": Mutant(
         record.is_intact, "return stored_size", "return True or stored_size"
     ),
+    "verifying packs": Mutant(Pack.intact_chunks, "checksum.digest() == stored(chunks)", "True"),
+    "comparing a pack's chunks with the request's": Mutant(Chains.link_at, "== own)", "!= -1)"),
+    "voiding a streamed piece on reuse": Mutant(
+        streamed_stores._PieceJob.finish, "voided or not success", "not success"
+    ),
+    "loading only verified pieces": Mutant(streamed_loads._Arrival.read, "|= verified <", "|= 0 >"),
+    "keeping a stuck bay out of use": Mutant(Staging.free_bay, " or bay.stuck", ""),
     "taking only what all ranks have read": Mutant(_ReadJob.finish, "min((d.", "max((d."),
     "a new fingerprint after a reset": Mutant(
         TierWorker.start, "orders.weights_may_differ", "False"

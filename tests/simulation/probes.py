@@ -11,17 +11,23 @@ from vllm_kv_offload_plugin.cache.parking import Parking
 from vllm_kv_offload_plugin.cache.ram import Ram
 from vllm_kv_offload_plugin.cache.tails import Tails
 from vllm_kv_offload_plugin.cache.victims import Victims
+from vllm_kv_offload_plugin.connector.scheduler import streamed_loads, streamed_stores
 from vllm_kv_offload_plugin.connector.scheduler.device_blocks import DeviceBlocks
 from vllm_kv_offload_plugin.connector.scheduler.loads import _LoadJob
 from vllm_kv_offload_plugin.connector.scheduler.lookups import Lookups
 from vllm_kv_offload_plugin.connector.scheduler.resume_points import ResumePoints
 from vllm_kv_offload_plugin.connector.scheduler.store_jobs import _StoreJob
 from vllm_kv_offload_plugin.connector.vllm import compat
+from vllm_kv_offload_plugin.storage.chains import Chains
 from vllm_kv_offload_plugin.storage.format import record
+from vllm_kv_offload_plugin.storage.format.pack import Pack
 from vllm_kv_offload_plugin.storage.health import Health
-from vllm_kv_offload_plugin.tiering.backup import _Queue, _WriteJob
+from vllm_kv_offload_plugin.tiering.backup import _Queue
 from vllm_kv_offload_plugin.tiering.prefetch import Prefetches
-from vllm_kv_offload_plugin.tiering.reads import _ReadJob
+from vllm_kv_offload_plugin.tiering.reads import Reads, _ReadJob
+from vllm_kv_offload_plugin.tiering.staging import Bay
+from vllm_kv_offload_plugin.tiering.write_budget import WriteBudget
+from vllm_kv_offload_plugin.tiering.writes import _WriteJob
 
 # Name: (class, method, whether a call with this result and these arguments counts).
 _PROBES = {
@@ -64,6 +70,31 @@ _PROBES = {
         "_read",
         lambda _, __, p, *args: p.is_early and p.held_frames,
     ),
+    "pack shared in part": (
+        Chains,
+        "link_at",
+        lambda link, *_: link and link.end < link.chunks.stop,
+    ),
+    "pack damaged in part": (
+        Pack,
+        "intact_chunks",
+        lambda n, pack, _, kv: 0 < n < sum(map(len, kv)) // pack.chunk_bytes,
+    ),
+    "read from the next tier": (
+        Reads,
+        "ended",
+        lambda _, __, job, n, stuck: n and job.attempt.verified,
+    ),
+    "write budget spent": (WriteBudget, "reserve", lambda granted, *_: not granted),
+    "streamed load": (streamed_loads._LastJob, "finish", lambda _, job, success: success),
+    "streamed load failed": (
+        streamed_loads._LastJob,
+        "finish",
+        lambda _, job, success: not success,
+    ),
+    "streamed piece quarantined": (streamed_loads._PieceJob, "quarantine", lambda *_: True),
+    "streamed store": (streamed_stores._PieceJob, "written", lambda _, job, tier, ok, n: ok),
+    "bay left quarantine": (Bay, "end_quarantine", lambda *_: True),
     "tail loaded": (Tails, "prepare_load", lambda tail, *_: tail),
     "tail not written": (Tails, "complete_store", lambda _, tails, tail, success: not success),
     "held frame freed": (FramePool, "free", lambda _, pool, frames: pool._orphaned.any()),

@@ -17,6 +17,7 @@ from .scenario import (
     STEP_S,
     draw,
     draw_loads,
+    draw_packs,
     draw_policy,
     draw_spills,
     draw_tails,
@@ -37,6 +38,7 @@ def scenario_of(seed, rng):
         draw_loads(random.Random(f"loads {seed}"), scenario)
         draw_spills(random.Random(f"spills {seed}"), scenario)
         draw_tails(random.Random(f"tails {seed}"), scenario)
+        draw_packs(random.Random(f"packs {seed}"), scenario)
         scenario.hints = random.Random(f"hints {seed}").random() < 0.3
     if random.Random(f"events {seed}").random() < 0.2:
         scenario.events = True

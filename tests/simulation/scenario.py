@@ -61,6 +61,7 @@ class Scenario:
     settings: dict = field(default_factory=dict)
     tiers: list[dict] = field(default_factory=list)
     tier_steps: float = 0.0
+    pack_chunks: int = 1
 
     calm: bool = False
     """One request at a time, no faults and room for all: hits must equal the reference's."""
@@ -180,6 +181,19 @@ def draw_spills(rng, s):
 def draw_tails(rng, s):
     if {group.kind for group in s.groups} == {"mamba", "full"} and rng.random() < 0.7:
         s.match_unit = 2
+
+
+def draw_packs(rng, s):
+    s.pack_chunks = rng.choice([1, 2, 3, 5, 250])
+    for tier in s.tiers:
+        tier["reads_parts"] = rng.random() < 0.5
+        if not s.calm and rng.random() < 0.15:
+            tier["max_write_bytes_per_day"] = rng.choice([5_000, 100_000])
+    if s.tiers and not s.calm:
+        s.settings["tier_min_tokens"] = rng.choice([0, 0, 20])
+        if rng.random() < 0.25:  # Most prompts are then too long for RAM.
+            s.host_tokens = rng.choice([24, 40, 60])
+            s.settings.pop("tenant_quotas", None)
 
 
 def draw_tiers(rng, s):

@@ -14,6 +14,7 @@ class SimulatedSettings(TierSettings):
     world: Any
     position: int
     tokens: int = 0
+    reads_parts: bool = True
 
 
 class SimulatedTier(Tier):
@@ -47,6 +48,14 @@ class SimulatedTier(Tier):
             raise ConnectionResetError("simulated")
         return [r.fill(self.store[r.key]) if r.key in self.store else None for r in records]
 
+    def read_start(self, record, size):
+        if not self.settings.reads_parts or self.world.tier_fate == "fail":
+            return super().read_start(record, size)
+        self._call("read", record.size)
+        if value := self.store.get(record.key):
+            record.fill(value[: record.size].ljust(record.size, b"?"))
+        return value is not None
+
     def write(self, records):
         self._call("write", len(records))
         if self.world.tier_fate == "fail":  # A tier that does not publish atomically.
@@ -64,7 +73,8 @@ def damage(rng, store):
     if len(store) < 2:
         return
     key, other = rng.sample(list(store), 2)
-    value, middle = store.pop(key), rng.randrange(64)
+    value = store.pop(key)
+    middle = rng.randrange(len(value) + 1)
     damaged = rng.choice(
         [
             None,

@@ -97,6 +97,7 @@ def _transfer_config(s, settings):
             "cpu_bytes_to_use": s.host_bytes,
             "lookup_timeout_s": LOOKUP_TIMEOUT_S,
             "probe_timeout_s": LOOKUP_TIMEOUT_S / 2,
+            "tier_min_tokens": 0,
             "transfer_timeout_s": TRANSFER_TIMEOUT_S,
         }
         return {

@@ -27,11 +27,13 @@ from vllm.v1.worker.gpu import kv_connector as runner_hooks
 
 from vllm_kv_offload_plugin import KVOffloadConnector
 from vllm_kv_offload_plugin.connector.scheduler import requests
+from vllm_kv_offload_plugin.connector.scheduler.streamed_loads import _LastJob
 from vllm_kv_offload_plugin.connector.vllm import compat, peers, setup
 from vllm_kv_offload_plugin.connector.vllm.stats import Stats
 from vllm_kv_offload_plugin.connector.worker import half as worker
 from vllm_kv_offload_plugin.storage import runner
 from vllm_kv_offload_plugin.storage.adapters import AdapterFingerprints
+from vllm_kv_offload_plugin.storage.format import grid, labels
 from vllm_kv_offload_plugin.storage.format.catalog import Namespace
 
 from ..subscriber import Subscriber
@@ -137,6 +139,8 @@ class World:
                 (worker, "time", clock),
                 (requests, "_warn", _fail),
                 (runner, "time", clock),
+                (labels, "time", clock),
+                (grid, "chunks_in", lambda *sizes: self.s.pack_chunks),
                 (runner, "Threads", lambda name, count: SimulatedThreads(self, name)),
                 (runner.TierRunner, "_yield_to_reads", lambda runner: None),
                 (AdapterFingerprints, "of", lambda _, lora: self.lora_content if lora else b""),
@@ -354,7 +358,9 @@ class World:
             ]
         orders = output.kv_connector_metadata
         for child in getattr(orders, "metadata", [orders]):
-            self.reached["unloadable hit"] += any(o.copies is None for o in child.loads)
+            self.reached["unloadable hit"] += any(
+                o.copies is None and not self._ends_a_stream(o) for o in child.loads
+            )
         # As between processes: workers must not see later changes to what they were sent.
         output.kv_connector_metadata = pickle.loads(pickle.dumps(output.kv_connector_metadata))
         self.reached["preemption"] += len(output.preempted_req_ids or ())
@@ -362,6 +368,10 @@ class World:
         self.in_flight.append(output)
         for rank in self.ranks:
             rank.inbox.append((output, work))
+
+    def _ends_a_stream(self, order):
+        entries = [half._jobs._entries.get(order.job_id) for half in self.halves]
+        return any(entry and isinstance(entry.job, _LastJob) for entry in entries)
 
     def _collect(self):
         output = self.in_flight.popleft()

@@ -41,7 +41,9 @@ class TestStandalone(TierContract):
         return {"type": "valkey", "url": f"redis://127.0.0.1:{port}/1"}
 
     def test_a_batch_is_one_round_trip(self, tier, mocker):
-        sends = mocker.spy(tier._client.connection_pool.connection_class, "send_packed_command")
+        sends = mocker.spy(
+            tier._servers._client.connection_pool.connection_class, "send_packed_command"
+        )
         records = [record(100) for _ in range(50)]
         tier.write(records)
         tier.refresh(records)

@@ -128,8 +128,8 @@ class Parking:
             return None
         self._set_device_full(True)
         parked, branch = run.parked, [run]
-        while (run := run.parent) and run.parked is parked and len(run.children) == 1:
-            branch.append(run)
+        while (upper := branch[-1].parent) and upper.parked is parked and len(upper.children) == 1:
+            branch.append(upper)
         return parked, self._take(branch[::-1])
 
     def _take(self, runs: list[Run]) -> range:

@@ -33,6 +33,13 @@ class Usage(NamedTuple):
     quarantined_frames: int
 
 
+class Appraisal(NamedTuple):
+    value: float
+    """As the policy sees it."""
+    has_come_back: bool
+    """Whether an earlier request had at least half of it."""
+
+
 class Ram:
     """Passes each request to the managers of all groups, and answers for the pool as a whole."""
 
@@ -278,6 +285,19 @@ class Ram:
 
     def let_go(self, context: ReqContext, purpose: Purpose) -> None:
         self._cache.pause(context, purpose)
+
+    def may_store_all(self, keys: Keys, context: ReqContext) -> bool:
+        """Whether only RAM's size limits a running request's stores: no filter, and no reset."""
+        is_admitted = self.preview(keys, context).admitted >= self.capacity_chunks
+        return is_admitted and self._lease_of(context) is not None
+
+    def appraise(self, keys: Keys, chunks: int) -> Appraisal:
+        """Of the first `chunks` of a request that has run."""
+        index = self._cache.index
+        tip, known = index.root.follow(keys, chunks)
+        seen_again = max((run.end for run in tip.path() if run.sightings > 1), default=0)
+        value = index.policy.value(self._cache.appraise(tip), index.now) if known else 0.0
+        return Appraisal(value, 2 * min(seen_again, known) >= chunks)
 
     def take_everything(self, is_wanted: bool) -> None:
         """Whether to store even what the policy would decline, since a tier will take it."""

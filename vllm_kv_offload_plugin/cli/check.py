@@ -143,18 +143,20 @@ def _check_connector(
         return
     yield _Finding("settings", "ok", "All are valid. The chunk size is checked against the model.")
     yield from (_Finding("settings", "warning", note) for note in ignored_settings(values, tiers))
-    yield _check_memory(settings.cpu_bytes_to_use * replicas)
+    yield _check_memory(settings.cpu_bytes_to_use * replicas, sum(t._host_bytes() for t in tiers))
     for position, tier in enumerate(tiers):
         secrets += filter(None, tier.secrets)
         target = Target(label(position, tier), tier, tier.settings.writes)
         yield _try(f"tier {target.name}", partial(_check_tier, target))
 
 
-def _check_memory(size: int) -> _Finding:
-    limit, whose = memory_limit()
-    detail = f"The pool takes {format_size(size)} of the {whose}'s {format_size(limit)}."
+def _check_memory(pool_bytes: int, tier_bytes: int) -> _Finding:
+    (limit, whose), size = memory_limit(), pool_bytes + tier_bytes
+    takers = "The pool and the tiers on tmpfs take" if tier_bytes else "The pool takes"
+    detail = f"{takers} {format_size(size)} of the {whose}'s {format_size(limit)}."
     if size > limit:
-        return _Finding("memory", "failed", f"{detail} Lower cpu_bytes_to_use.")
+        settings = "cpu_bytes_to_use or max_bytes" if tier_bytes else "cpu_bytes_to_use"
+        return _Finding("memory", "failed", f"{detail} Lower {settings}.")
     if size > limit * _COMFORTABLE_SHARE:
         return _Finding("memory", "warning", f"{detail} That leaves little for the engine.")
     return _Finding("memory", "ok", detail)

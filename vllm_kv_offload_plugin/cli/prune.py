@@ -8,7 +8,8 @@ from functools import partial
 from typing import Any
 
 from ..sizes import format_size, parse_size
-from ..storage.format.labels import label_key
+from ..storage.format.catalog import DEPTH_IN_KEY
+from ..storage.format.labels import label_keys
 from ..storage.tier import Listing
 from . import inventory
 from .console import Columns, progress, table, typed
@@ -83,7 +84,7 @@ def _oldest(options: argparse.Namespace, found: inventory.Inventory) -> list[Lis
     """Tails are older than their prefixes, and a model's label goes with its last record."""
     dated: list[tuple[int, bool, Listing]] = []
     for model, listings in found.records.items():
-        times = [listing.used_ns for listing in listings if listing.key != label_key(model)]
+        times = [listing.used_ns for listing in listings if listing.key not in label_keys(model)]
         if None in times:
             raise UsageError(
                 f"Tier {found.name} keeps no times of use. Prune it by --model alone, or lower "
@@ -91,11 +92,12 @@ def _oldest(options: argparse.Namespace, found: inventory.Inventory) -> list[Lis
             )
         newest = max(filter(None, times), default=0)
         for listing in listings:
-            is_label = listing.key == label_key(model)
+            is_label = listing.key in label_keys(model)
             dated.append((newest if is_label else listing.used_ns or 0, is_label, listing))
     cutoff = -1 if options.older_than is None else time.time_ns() - options.older_than * 1e9
     size, victims = sum(listing.size for _, _, listing in dated), []
-    for used_ns, _, listing in sorted(dated):
+    dated.sort(key=lambda item: item[2].key[DEPTH_IN_KEY], reverse=True)  # For equal times.
+    for used_ns, _, listing in sorted(dated, key=lambda item: item[:2]):
         if used_ns >= cutoff and (options.max_bytes is None or size <= options.max_bytes):
             break
         victims.append(listing)

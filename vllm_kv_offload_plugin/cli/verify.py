@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import sys
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..sizes import format_size
-from ..storage.format import record
+from ..storage.format.versions import Verdict, judge
 from ..storage.tier import Listing, Record, Tier
 from . import inventory
 from .console import Columns, progress, table
@@ -29,6 +30,7 @@ _COLUMNS: Columns = {
     "bytes": ("Size", format_size),
     "bad": ("Bad", "{:,}".format),
     "deleted": ("Deleted", "{:,}".format),
+    "newer_format": ("Newer format", "{:,}".format),
 }
 
 
@@ -47,16 +49,24 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _verify(found: inventory.Inventory, *, deletes: bool) -> dict[str, Any]:
-    listings, bad = found.all_records, []
+    listings, bad, newer = found.all_records, [], 0
     size = sum(listing.size for listing in listings)
     with progress(total=size, desc=f"Verifying {found.name}", unit="B", unit_scale=True) as bar:
         for batch in _batches(listings):
-            keys = _bad_keys(found.tier, batch)
+            verdicts = _verdicts(found.tier, batch)
+            keys = [key for key, verdict in verdicts.items() if verdict is Verdict.BAD]
+            newer += [*verdicts.values()].count(Verdict.OTHER_VERSION)
             if keys and deletes:
                 found.tier.delete(keys)
             bad += [key.hex() for key in keys]
             bar.update(sum(listing.size for listing in batch))
-    counts = {"records": len(listings), "bytes": size, "bad": len(bad)}
+    if newer:
+        print(
+            f"Tier {found.name} has {newer} record(s) of a newer format. They are not checked, and "
+            "are left alone. Use the release that wrote them.",
+            file=sys.stderr,
+        )
+    counts = {"records": len(listings), "bytes": size, "bad": len(bad), "newer_format": newer}
     return {"tier": found.name, **counts, "deleted": len(bad) * deletes, "bad_keys": bad}
 
 
@@ -72,20 +82,16 @@ def _batches(listings: Sequence[Listing]) -> Iterator[list[Listing]]:
         yield batch
 
 
-def _bad_keys(tier: Tier, batch: Sequence[Listing]) -> list[bytes]:
-    """A record that an engine has evicted or replaced meanwhile is not bad."""
+def _verdicts(tier: Tier, batch: Sequence[Listing]) -> dict[bytes, Verdict]:
+    """A record that an engine has evicted or replaced meanwhile gets none."""
     sizes = dict(zip([listing.key for listing in batch], tier.exact_sizes(batch), strict=True))
-    absurd = [
-        key for key, size in sizes.items() if not record.TRAILER_BYTES < size <= _LARGEST_RECORD
-    ]
+    absurd = [key for key, size in sizes.items() if not 0 < size <= _LARGEST_RECORD]
     records = [
-        Record(key, record.blank([np.empty(size - record.TRAILER_BYTES, np.uint8)]))
-        for key, size in sizes.items()
-        if key not in absurd
+        Record(key, [np.zeros(size, np.uint8)]) for key, size in sizes.items() if key not in absurd
     ]
     present = tier.contains(absurd) if absurd else []
-    return [key for key, there in zip(absurd, present, strict=True) if there] + [
-        r.key
+    return {key: Verdict.BAD for key, there in zip(absurd, present, strict=True) if there} | {
+        r.key: judge(r.key, r.buffers[0][:size])
         for r, size in zip(records, tier.read(records) if records else [], strict=True)
-        if size in (0, r.size) and not record.is_intact(r.key, r.buffers, size or 0)
-    ]
+        if size in (0, r.size)
+    }

@@ -36,7 +36,7 @@ def plan_pools(budget: int, block_bytes: Sequence[Sequence[int]], layout: KVLayo
     return PoolPlan(budget // sum(frame_bytes), block_frames, frame_bytes)
 
 
-def check_host_memory(share: int, ranks: int, replicas: int) -> None:
+def check_host_memory(share: int, ranks: int, replicas: int, tier_bytes: int = 0) -> None:
     """`share` is what this replica's `ranks` on this host take together."""
     limit, whose = memory_limit()
     if share * replicas > limit:
@@ -45,6 +45,12 @@ def check_host_memory(share: int, ranks: int, replicas: int) -> None:
             f"rank(s) in each of {replicas} data-parallel replica(s), but the {whose} has "
             f"{format_size(limit)} of memory. Lower cpu_bytes_to_use, which is for one replica, "
             f"or give the {whose} more memory."
+        )
+    if share * replicas + tier_bytes > limit:
+        raise ConfigError(
+            f"cpu_bytes_to_use takes {format_size(share * replicas)} on this host, and fs tiers on "
+            f"tmpfs up to {format_size(tier_bytes)} more, but the {whose} has {format_size(limit)} "
+            "of memory. Lower cpu_bytes_to_use or those tiers' max_bytes."
         )
 
 

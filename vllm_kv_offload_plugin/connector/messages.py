@@ -15,14 +15,18 @@ class Handshake:
     plan: PoolPlan
     handler: str | None
     worker_count: int
+    stored_chunk_bytes: int = 0
+    """With tiers: the most that a chunk of one group of full attention has on any rank."""
 
 
 class LoadOrder(NamedTuple):
     job_id: int
     request_id: str | None
-    """The request that waits for it. None for a load that precedes this step's forward pass."""
+    """The request that vLLM may go on with once it has ended."""
     copies: list[Copy] | None
     """None if the tokens that vLLM settled on can't be loaded: the load then fails."""
+    is_in_step: bool = False
+    """Whether it precedes this step's forward pass."""
 
 
 class StoreOrder(NamedTuple):

@@ -16,6 +16,8 @@ class Model:
     event_labels: tuple[GroupLabel, ...]
     """Empty if the engine publishes no KV events."""
     hash_tokens: int
+    max_tokens: int
+    """Of one request."""
     prompt_state_tokens: int
     """vLLM keeps a Mamba state at a prompt's last multiple of this, unasked. 0 without Mamba."""
     has_tails: bool

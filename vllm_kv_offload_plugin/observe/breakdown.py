@@ -45,6 +45,21 @@ class Breakdown:
         """If tokens below `end` are missed, this is why. An earlier note goes first."""
         self.setbacks.append(Stretch(reason, end))
 
+    def was_read(self, label: str, tokens: range) -> None:
+        """These came from this tier, whichever they were ordered from."""
+        if any(own == label and read.start <= tokens.start < read.stop for own, read in self.reads):
+            return
+        self.reads = [
+            (other, rest)
+            for other, read in self.reads
+            for rest in (
+                range(read.start, min(read.stop, tokens.start)),
+                range(max(read.start, tokens.stop), read.stop),
+            )
+            if rest
+        ]
+        self.reads.append((label, tokens))
+
     def credit_hits(self, device_hit: int, hit: int) -> None:
         self.device = device_hit
         for label, read in self.reads:

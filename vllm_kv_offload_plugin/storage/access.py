@@ -1,43 +1,91 @@
 """What one job can do with a tier, for one request's records on one worker."""
 
+import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
+from ..cache.keys import Keys
 from .format.catalog import Catalog
 from .format.labels import write_label
-from .mover import Mover
-from .probe import probe
+from .packs import Packs
+from .plain import PlainRecords
+from .pool_bytes import PoolBytes
+from .probe import plain_reach, resume_points
 from .tier import Tier
 from .work import Holdings, Part, Progress, RecordName, Search
 
 
-class TierAccess(NamedTuple):
-    tier: Tier
-    catalog: Catalog
-    mover: Mover
-    progress: Progress
-    go_on: Callable[[], bool]
+class TierAccess:
+    """Full attention is written as packs, and windows and states as plain records."""
 
-    def _has(self, group: int) -> bool:
-        """A pipeline stage may have no layer of some groups."""
-        return self.mover.block_bytes[group] > 0
+    def __init__(
+        self,
+        tier: Tier,
+        catalog: Catalog,
+        pool: PoolBytes,
+        progress: Progress,
+        go_on: Callable[[], bool],
+    ) -> None:
+        self._tier, self._catalog, self._progress = tier, catalog, progress
+        self._packs = Packs(tier, catalog, pool, progress, go_on)
+        self._plain = PlainRecords(tier, catalog, pool, progress, go_on)
+        # A pipeline stage may have no layer of some groups.
+        own = [group for group in catalog.layout.groups if pool.block_bytes[group.index]]
+        self._dense = [group.index for group in own if not group.is_sparse]
+        self._sparse = [group.index for group in own if group.is_sparse]
 
     def probe(self, search: Search) -> Holdings:
-        groups = list(filter(self._has, range(len(self.mover.block_bytes))))
-        return probe(self.tier, self.catalog, groups, search)
+        dense_end = search.chunks
+        for group in self._dense if search.dense_from < dense_end else ():
+            dense_end = self._reach(group, search.dense_from, dense_end)
+        if not self._sparse:
+            return Holdings(dense_end, None)
+        points = resume_points(self._tier, self._catalog, self._sparse, search, dense_end)
+        return Holdings(dense_end, points)
+
+    def _reach(self, group: int, start: int, stop: int) -> int:
+        """Engines of both format versions may have stored stretches of one prompt."""
+        end = self._packs.reach(group, start, stop)
+        while (
+            end < stop and (plain := plain_reach(self._tier, self._catalog, group, end, stop)) > end
+        ):
+            end = self._packs.reach(group, plain, stop)
+            if end == plain:
+                break
+        return end
 
     def read(self, part: Part) -> None:
-        self.mover.read(self.tier, self.catalog, part, self.progress, self.go_on)
+        if part.group in self._sparse:
+            self._plain.read(part)
+            return
+        self._packs.read(part)
+        while (before := self._progress.blocks) < len(part.blocks):
+            self._plain.read(part)
+            if self._progress.blocks in (before, len(part.blocks)):
+                return
+            self._packs.read(part)
 
-    def write(self, parts: Sequence[Part], used_ns: int) -> None:
-        tier, progress, namespace = self.tier, self.progress, self.catalog.namespace
-        parts = [part for part in parts if self._has(part.group)]
-        self.mover.write(tier, self.catalog, parts, used_ns, progress, self.go_on)
-        if namespace.label and not progress.dropped_records:
+    def write(self, parts: Sequence[Part], used_ns: int, most_bytes: float = math.inf) -> None:
+        """What the tier has already is marked as used, even if `most_bytes` is 0."""
+        tier, progress, namespace = self._tier, self._progress, self._catalog.namespace
+        for part in parts:
+            if part.group in self._dense and not self._packs.write(part, used_ns, most_bytes):
+                most_bytes = 0  # Nothing after a hole could be resumed.
+        self._plain.write([p for p in parts if p.group in self._sparse], used_ns, most_bytes)
+        if namespace.label and (progress.size or not progress.dropped_records):
             write_label(tier, namespace.model, namespace.label, used_ns)
         progress.usage = tier.usage() if progress.size else None
 
     def find_missing(self, names: Sequence[RecordName]) -> None:
-        own = {n: self.catalog.key(*name) for n, name in enumerate(names) if self._has(name[0])}
-        present = self.tier.contains(list(own.values())) if own else []
-        self.progress.missing = [n for n, there in zip(own, present, strict=True) if not there]
+        catalog = self._catalog
+        plain = {n: name for n, name in enumerate(names) if name[0] in self._sparse}
+        present = (
+            self._tier.contains([catalog.key(*name) for name in plain.values()]) if plain else []
+        )
+        missing = {n: 0 for n, there in zip(plain, present, strict=True) if not there}
+        for n, (group, start, stop, keys) in enumerate(names):
+            if group in self._dense:
+                width = len(keys) // (stop - start)
+                catalog.keys = Keys.from_packed(bytes(start * width) + keys, width)
+                if (end := self._packs.cell_end(group, range(start, stop))) < stop:
+                    missing[n] = end
+        self._progress.missing = missing

@@ -3,25 +3,30 @@
 import mmap
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import count
+from operator import methodcaller
 
 import numpy as np
 
 from ..cache.groups import Kind, KVGroup, KVLayout
 from ..cache.keys import Keys
+from .access import TierAccess
+from .chains import Chains
 from .format.catalog import Catalog, Namespace
-from .format.grid import span_chunks
-from .mover import Mover
-from .runner import TierRunner, Work
+from .pool_bytes import PoolBytes
+from .runner import TierRunner
 from .tier import Tier
 from .work import READ_JOB_BYTES, Lane, Part, Progress
 
 _TIMEOUT_S = 120.0
 _POLL_S = 0.001
 _WRITERS = 4
+_NAMESPACE = Namespace(bytes(32), b"")
+
+_Job = Callable[[TierAccess], None]
 
 
 class TierBench:
@@ -30,7 +35,6 @@ class TierBench:
     def __init__(self, tier: Tier, chunk_bytes: int, size: int, chunk_tokens: int = 16) -> None:
         self._tier = tier
         self._layout = KVLayout((KVGroup(0, Kind.FULL, chunk_tokens),), chunk_tokens)
-        self._span = span_chunks(self._layout, tier.record_tokens)
         self._chunks = range(max(size // chunk_bytes, 1))
         self._chunk_bytes = chunk_bytes
         memory = mmap.mmap(-1, len(self._chunks) * chunk_bytes, flags=mmap.MAP_PRIVATE)
@@ -38,7 +42,7 @@ class TierBench:
             memory.madvise(mmap.MADV_HUGEPAGE)
         self.pool = np.frombuffer(memory, np.uint8)
         self.pool.reshape(-1, chunk_bytes)[:] = np.frombuffer(os.urandom(chunk_bytes), np.uint8)
-        self._mover = Mover(self.pool, chunk_bytes, [1], [[range(chunk_bytes)]])
+        self._bytes = PoolBytes(self.pool, chunk_bytes, [1], [[range(chunk_bytes)]])
         self._job_ids = count()
         self._catalog: Catalog | None = None
         self._runner = TierRunner(tier, tier.settings.type, time.monotonic)
@@ -46,35 +50,39 @@ class TierBench:
 
     def write(self) -> float:
         """Under new keys, in place of the last ones."""
-        self._delete()
+        self.delete()
         keys = Keys([os.urandom(32) for _ in self._chunks])
-        catalog = self._catalog = Catalog(
-            self._layout, self._span, Namespace(bytes(32), b""), b"", keys
-        )
-        write = partial(self._mover.write, self._tier, catalog)
+        self._catalog = Catalog(self._layout, self._tier, self._chunk_bytes, _NAMESPACE, b"", keys)
         parts = self._parts(len(self.pool) // _WRITERS)
-        rate, done = self._run(Lane.WRITE, [partial(write, [p], time.time_ns()) for p in parts])
+        rate, done = self._run(
+            Lane.WRITE, [methodcaller("write", [p], time.time_ns()) for p in parts]
+        )
         if any(progress.dropped_records for progress in done):
             raise OSError("it had no room for the benchmark's records")
         return rate
 
     def read(self) -> float:
-        assert self._catalog is not None
-        read = partial(self._mover.read, self._tier, self._catalog)
-        rate, done = self._run(Lane.READ, [partial(read, p) for p in self._parts(READ_JOB_BYTES)])
+        reads = [methodcaller("read", part) for part in self._parts(READ_JOB_BYTES)]
+        rate, done = self._run(Lane.READ, reads)
         if sum(progress.blocks for progress in done) != len(self._chunks):
             raise OSError("it lost or damaged some of the benchmark's records")
         return rate
 
     def _parts(self, size: int) -> list[Part]:
-        step = max(size // self._chunk_bytes // self._span, 1) * self._span
+        assert self._catalog is not None
+        span = self._catalog.pack_chunks
+        step = max(size // self._chunk_bytes // span, 1) * span
         stretches = [self._chunks[first : first + step] for first in self._chunks[::step]]
         return [Part(0, blocks, blocks, self._chunks) for blocks in stretches]
 
-    def _run(self, lane: Lane, jobs: Sequence[Work]) -> tuple[float, list[Progress]]:
+    def _work(self, job: _Job, progress: Progress, go_on: Callable[[], bool]) -> None:
+        assert self._catalog is not None
+        job(TierAccess(self._tier, self._catalog, self._bytes, progress, go_on))
+
+    def _run(self, lane: Lane, jobs: Sequence[_Job]) -> tuple[float, list[Progress]]:
         started = time.perf_counter()
         for job in jobs:
-            self._runner.submit(next(self._job_ids), lane, job, _TIMEOUT_S)
+            self._runner.submit(next(self._job_ids), lane, partial(self._work, job), _TIMEOUT_S)
         done: list[Progress] = []
         while len(done) < len(jobs):
             time.sleep(_POLL_S)
@@ -84,13 +92,17 @@ class TierBench:
                 done.append(ending.progress)
         return len(self.pool) / (time.perf_counter() - started) / 1e9, done
 
-    def _delete(self) -> None:
+    def delete(self) -> None:
         if catalog := self._catalog:
             self._catalog = None
-            self._tier.delete([e.key for e in catalog.entries(0, self._chunks, self._chunks)])
+            chains = Chains(self._tier, catalog, self._bytes, Progress(), lambda: True)
+            cells = chains.cells(0, len(self._chunks))
+            links = [link for cell in cells for link in chains.chain(0, cell)]
+            indexes = [catalog.index_key(0, link.chunks.start) for link in links]
+            self._tier.delete([*(link.key for link in links), *indexes])
 
     def close(self) -> None:
         try:
-            self._delete()
+            self.delete()
         finally:
             self._runner.close(time.monotonic() + _TIMEOUT_S)

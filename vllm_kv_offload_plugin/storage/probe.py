@@ -1,13 +1,13 @@
-"""Finds how much of a request a tier holds, in a few round trips."""
+"""Finds how much of a request a tier holds in plain records, in a few round trips."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice
 
-from ..cache.groups import Kind
 from .format.catalog import Catalog
+from .format.labels import has_version_1
 from .tier import Tier
-from .work import Holdings, Search
+from .work import Search
 
 _SEARCH_WIDTH = 16
 # How far below the end of the attention KV to look for a window or state, in chunks.
@@ -16,23 +16,45 @@ _POINT_BATCHES = (16, 240, 768)
 _POINTS_REPORTED = 2
 
 
-def probe(tier: Tier, catalog: Catalog, groups: Sequence[int], search: Search) -> Holdings:
-    chunks, dense_from, wanted, request_tokens = search
-    dense = [group for group in groups if catalog.layout.groups[group].kind is Kind.FULL]
-    sparse = [group for group in groups if group not in dense]
-    dense_end = chunks
-    if dense and dense_from < chunks:
-        dense_end = _Prober(tier, catalog, dense, request_tokens).prefix_end(dense_from, chunks)
-    if not sparse:
-        return Holdings(dense_end, None)
-    ends = range(min(dense_end, wanted.stop - 1), wanted.start - 1, -1)
-    prober, layout = _Prober(tier, catalog, sparse, request_tokens), catalog.layout
+def last_present(low: int, high: int, are_present: Callable[[list[int]], list[bool]]) -> int:
+    """The highest number up to `high` that is present, given that they are up to some point."""
+    tried = [low + 1]  # Most requests miss at once.
+    while low < high:
+        answers = zip(tried, are_present(tried), strict=True)
+        gap = next((number for number, is_present in answers if not is_present), high + 1)
+        low, high = max([low, *(number for number in tried if number < gap)]), gap - 1
+        stride = max((high - low) // _SEARCH_WIDTH, 1)
+        tried = [*range(low + stride, high, stride), high]
+    return low
+
+
+def plain_reach(tier: Tier, catalog: Catalog, group: int, start: int, stop: int) -> int:
+    """How far engines of format version 1 have stored a group of full attention."""
+    prober, span = _Prober(tier, catalog, [group], 0), catalog.span
+
+    def are_present(counts: list[int]) -> list[bool]:
+        present = prober.with_last_records([spans * span for spans in counts])
+        return [spans * span in present for spans in counts]
+
+    spans = last_present(start // span, stop // span, are_present)
+    # Each shorter form of the next record has a name of its own, and would cost a request.
+    short = range(max(spans * span, start) + 1, min((spans + 1) * span, stop + 1))
+    is_likely = short and (spans > start // span or has_version_1(tier, catalog.namespace.model))
+    return max([start, spans * span, *(prober.with_last_records(short) if is_likely else ())])
+
+
+def resume_points(
+    tier: Tier, catalog: Catalog, groups: Sequence[int], search: Search, dense_end: int
+) -> frozenset[int]:
+    """The last few ends up to `dense_end` for which the tier has the windows and states."""
+    ends = range(min(dense_end, search.wanted.stop - 1), search.wanted.start - 1, -1)
+    prober, layout = _Prober(tier, catalog, groups, search.request_tokens), catalog.layout
     points = prober.best_points(ends)
     reach = max((group.span_tokens for group in layout.groups if group.is_drafter), default=0)
     if reach and not points:  # A hit that ends a window before the request needs no drafter KV.
-        below = (request_tokens - reach) // layout.chunk_tokens
+        below = (search.request_tokens - reach) // layout.chunk_tokens
         points = prober.best_points(range(min(below, ends.start), ends.stop, -1))
-    return Holdings(dense_end, points)
+    return points
 
 
 class _Prober:
@@ -44,7 +66,7 @@ class _Prober:
         self._groups = groups
         self._request_tokens = request_tokens
 
-    def _with_last_records(self, ends: Sequence[int]) -> list[int]:
+    def with_last_records(self, ends: Sequence[int]) -> list[int]:
         """Those of `ends` for which each group has its last record. One round trip."""
         last = partial(self._catalog.last_entry, request_tokens=self._request_tokens)
         asked = [(end, e.key) for end in ends for group in self._groups if (e := last(group, end))]
@@ -52,25 +74,11 @@ class _Prober:
         lacking = {end for (end, _), present in zip(asked, answers, strict=True) if not present}
         return [end for end in ends if end not in lacking]
 
-    def prefix_end(self, start: int, chunks: int) -> int:
-        """Tails are evicted first, so a tier holds a prefix. A hole may show only when read."""
-        span = self._catalog.span
-        low, high = start // span, chunks // span
-        tried = [low + 1]  # Most requests miss at once.
-        while low < high:
-            present = self._with_last_records([spans * span for spans in tried])
-            gap = next((spans for spans in tried if spans * span not in present), high + 1)
-            low, high = max([low, *(spans for spans in tried if spans < gap)]), gap - 1
-            stride = max((high - low) // _SEARCH_WIDTH, 1)
-            tried = [*range(low + stride, high, stride), high]
-        tails = range(max(low * span, start) + 1, min((low + 1) * span, chunks + 1))
-        return max([start, low * span, *self._with_last_records(tails)])
-
     def best_points(self, ends: range) -> frozenset[int]:
         """The first of `ends`, which descend, at which all groups are whole."""
         span = self._catalog.span
         for size in _POINT_BATCHES if span == 1 else (span + 1,):
-            candidates, ends = self._with_last_records(ends[:size]), ends[size:]
+            candidates, ends = self.with_last_records(ends[:size]), ends[size:]
             if points := frozenset(islice(self._whole(candidates), _POINTS_REPORTED)):
                 return points
         return frozenset()

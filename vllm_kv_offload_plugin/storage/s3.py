@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
 from typing import Any, ClassVar, Literal
 from urllib.parse import urlsplit
 
@@ -17,6 +18,10 @@ _PARALLEL_REQUESTS = 32
 # How long an object that was seen counts as there, when deciding whether to write it again.
 _REMEMBER_S = 600
 _REMEMBERED_KEYS = 100_000
+_BUSY = (408, 429)
+_BEYOND_THE_END = 416
+# A metadata service that is briefly away looks like having no credentials at all.
+_CREDENTIAL_PAUSES_S = (0.5, 1.5)
 
 
 class S3Settings(TierSettings):
@@ -42,6 +47,8 @@ class S3Settings(TierSettings):
 class S3Tier(Tier):
     Settings: ClassVar[type[TierSettings]] = S3Settings
     settings: S3Settings
+    # Each request costs the engine's process a millisecond or two of Python.
+    _pack_bytes = 16 << 20
 
     def __init__(self, settings: S3Settings) -> None:
         super().__init__(settings)
@@ -54,15 +61,16 @@ class S3Tier(Tier):
         self._lookups: Threads
         self._reads: Threads
         self._writes: Threads
+        self._threads: list[Threads] = []
 
     def open(self) -> None:
-        import boto3
         from botocore import config, exceptions
 
         self.close()  # What an earlier attempt has left.
         self._lookups = Threads("s3-lookup", _PARALLEL_REQUESTS)
         self._reads = Threads("s3-read", _PARALLEL_REQUESTS)
         self._writes = Threads("s3-write", _PARALLEL_REQUESTS // 4)
+        self._threads = [self._lookups, self._reads, self._writes]
         options = config.Config(
             connect_timeout=2,
             read_timeout=10,
@@ -74,29 +82,43 @@ class S3Tier(Tier):
         )
         settings = self.settings
         try:
-            self._client = boto3.Session().client(
-                "s3",
-                settings.region,
-                endpoint_url=settings.endpoint,
-                config=options,
-                **self._client_options(),
-            )
-            self._client.head_bucket(Bucket=settings.bucket)
+            for pause in _CREDENTIAL_PAUSES_S:
+                with suppress(exceptions.NoCredentialsError):
+                    return self._connect(options)
+                time.sleep(pause)
+            self._connect(options)
         except exceptions.ClientError as error:
-            if not 400 <= _status(error) < 500:
+            if not 400 <= _status(error) < 500 or _status(error) in _BUSY:
                 raise
             problem = "does not exist" if _status(error) == 404 else "refuses these credentials"
             raise ConfigError(
                 f"The s3 tier's bucket {settings.bucket!r} {problem} (HTTP {_status(error)}). "
                 "Check bucket, endpoint and region, and that the credentials may list the bucket."
             ) from None
-        except (exceptions.ConnectionError, exceptions.HTTPClientError):
+        except (
+            exceptions.ConnectionError,
+            exceptions.HTTPClientError,
+            exceptions.CredentialRetrievalError,
+        ):
             raise
         except exceptions.BotoCoreError as error:
             raise ConfigError(
                 f"The s3 tier can't be set up: {error}. Set AWS_ACCESS_KEY_ID and "
                 "AWS_SECRET_ACCESS_KEY, or give the process a profile or a role."
             ) from None
+
+    def _connect(self, options: Any) -> None:
+        import boto3
+
+        settings = self.settings
+        self._client = boto3.Session().client(
+            "s3",
+            settings.region,
+            endpoint_url=settings.endpoint,
+            config=options,
+            **self._client_options(),
+        )
+        self._client.head_bucket(Bucket=settings.bucket)
 
     def _client_options(self) -> dict[str, Any]:
         return {}
@@ -133,15 +155,28 @@ class S3Tier(Tier):
         return [found.get(record.key, True) for record in records]
 
     def read(self, records: Sequence[Record]) -> list[int | None]:
-        return self._reads.map(self._read, records)
+        # A probe reads single records, which must not queue behind transfers.
+        return (
+            list(map(self._read, records))
+            if len(records) == 1
+            else self._reads.map(self._read, records)
+        )
 
     def _read(self, record: Record) -> int | None:
         response = self._request("get_object", record.key)
-        if response is None:
-            return None
-        with response["Body"] as body:
-            size = int(response["ContentLength"])
-            return record.fill(body.read(size)) if size == record.size else size
+        return None if response is None else _receive(response, record)
+
+    def read_start(self, record: Record, size: int) -> bool:
+        part = {"Range": f"bytes=0-{record.size - 1}"} if record.size < size else {}
+        try:
+            response = self._request("get_object", record.key, **part)
+        except self._client.exceptions.ClientError as error:
+            if _status(error) != _BEYOND_THE_END:
+                raise
+            return True
+        if response is not None:
+            _receive(response, record)
+        return response is not None
 
     def write(self, records: Sequence[Record]) -> int:
         self._writes.map(lambda r: self._request("put_object", r.key, Body=r.to_bytes()), records)
@@ -159,12 +194,27 @@ class S3Tier(Tier):
                     yield Listing(key, item["Size"], int(item["LastModified"].timestamp() * 1e9))
 
     def close(self) -> None:
+        while self._threads:
+            self._threads.pop().close()
         if self._client is not None:
-            for threads in (self._lookups, self._reads, self._writes):
-                threads.close()
             self._client.close()
             self._client = None
 
 
 def _status(error: Any) -> int:
     return int(error.response["ResponseMetadata"]["HTTPStatusCode"])
+
+
+def _receive(response: Any, record: Record) -> int:
+    """Straight from http.client into the buffers: the layers above it copy, and hold the GIL."""
+    size = left = int(response["ContentLength"])
+    with closing(response["Body"]) as body:
+        stream = body._raw_stream
+        for buffer in record.buffers:
+            wanted = buffer[:left]
+            if stream._fp.readinto(wanted.data) < len(wanted):
+                raise ConnectionError("the server's reply was cut off")
+            left -= len(wanted)
+        if not left:
+            stream.release_conn()  # Or closing would end the connection too.
+    return size

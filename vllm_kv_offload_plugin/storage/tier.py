@@ -10,10 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import migration
-from ..config import AccessMode, ConfigError, StrictSettings
+from ..config import AccessMode, ConfigError, Size, StrictSettings
 
 Buffer: TypeAlias = NDArray[np.uint8]
 
+PAGE_BYTES = 4096
 _KEY_NAME = re.compile(r"[0-9a-f]{64}")
 
 
@@ -60,6 +61,7 @@ class TierSettings(StrictSettings):
     access_mode: AccessMode = "readwrite"
     locality: Literal["LOCAL", "REMOTE"] | None = None
     enable_kv_events: bool = False
+    max_write_bytes_per_day: Size | None = None
 
     @property
     def reads(self) -> bool:
@@ -80,7 +82,10 @@ class Tier(ABC):
     Settings: ClassVar[type[TierSettings]] = TierSettings
 
     record_tokens: int = 0
-    """Where each request is costly: how many tokens a record should hold. 0 means one chunk."""
+    """Where each request is costly: how many tokens a record should hold at least."""
+
+    _pack_bytes = 4 << 20
+    _version_1_label = b"", 0.0, False
 
     def __init__(self, settings: Any) -> None:
         """Must not connect or touch anything: the scheduler makes one too, to check settings."""
@@ -109,6 +114,15 @@ class Tier(ABC):
     def read(self, records: Sequence[Record]) -> list[int | None]:
         """Fill the buffers. Returns each value's stored size, or None where there is none."""
 
+    def read_start(self, record: Record, size: int) -> bool:
+        """Fill the buffers from the start of a value that should have `size` bytes.
+
+        Returns whether there is a value. Override this if the store can read part of one: it then
+        moves fewer bytes, and a value that was cut short still serves as far as it goes.
+        """
+        rest = [page_aligned(size - record.size)] if size > record.size else []
+        return self.read([record._replace(buffers=[*record.buffers, *rest])])[0] is not None
+
     @abstractmethod
     def write(self, records: Sequence[Record]) -> int:
         """Publish each value whole or not at all. Returns how many of the first ones had room."""
@@ -129,8 +143,17 @@ class Tier(ABC):
         """Bytes used and allowed, if they are cheap to know. Called after writes, for metrics."""
         return None
 
+    def _host_bytes(self) -> int:
+        """How much of this host's memory it may fill."""
+        return 0
+
     def close(self) -> None:  # noqa: B027
         """Free connections and threads."""
+
+
+def page_aligned(size: int) -> Buffer:
+    memory = np.zeros(size + PAGE_BYTES, np.uint8)
+    return memory[-memory.ctypes.data % PAGE_BYTES :][:size]
 
 
 def key_named(name: str) -> bytes | None:

@@ -1,7 +1,7 @@
 """The plain data in which work for a tier is ordered and reported."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
 
@@ -31,11 +31,15 @@ class Part(NamedTuple):
     blocks: range
     frames: Sequence[int]
     extent: range
-    """All the blocks that were cut into records together."""
+    """All the blocks that were cut into plain records together."""
 
 
 RecordName = tuple[int, int, int, bytes]
-"""A group, a record's first block and its end, and the key of its last chunk."""
+"""A group, a start, an end, and keys.
+
+For a plain record, these are blocks and the last chunk's key. For full attention, they are chunks
+of one cell from its start, and the keys of all.
+"""
 
 
 class Search(NamedTuple):
@@ -80,6 +84,8 @@ class Progress:
     """How many of a read's first blocks are verified."""
     bad_records: int = 0
     dropped_records: int = 0
-    missing: Sequence[int] = ()
-    """The positions of an audit's records that the tier lacks."""
+    first_missing: int = 1 << 62
+    """After a write: a chunk below which the tier has all the attention KV that it was given."""
+    missing: dict[int, int] = field(default_factory=dict)
+    """By the position of an audit's name: the chunk from which the tier lacks it."""
     usage: tuple[int, int] | None = None

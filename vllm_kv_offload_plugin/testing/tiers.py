@@ -76,6 +76,15 @@ class TierContract:
             assert read_back(tier, written.key, expected) not in (None, expected)
             assert isinstance(read_back(tier, written.key, expected), int)
 
+    @pytest.mark.parametrize("wanted", [(100,), (4096, 8192), (4096, 60_000), (70_000,)])
+    def test_start_of_a_value_comes_back(self, tier: Tier, wanted: tuple[int, ...]) -> None:
+        written = record(70_000)
+        tier.write([written])
+        target = Record(written.key, buffers(*wanted, fill=0))
+        assert tier.read_start(target, written.size)
+        assert target.to_bytes() == written.to_bytes()[: target.size]
+        assert not tier.read_start(record(*wanted), written.size)
+
     def test_deleted_value_is_gone_and_can_be_written_again(self, tier: Tier) -> None:
         written = record(100)
         tier.write([written])

@@ -4,7 +4,7 @@ Any process may evict a record, and none says so. So what was announced is check
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from ..cache.keys import Keys
@@ -32,8 +32,8 @@ class Auditor:
         self._ram = ram
         self._layout = ram.layout
         # Plain tuples, which the garbage collector stops visiting. Checked longest ago first.
-        self._records: dict[_Chunk, tuple[tuple[int, str] | None, RecordName]] = {}
-        self._asked: dict[_Chunk, RecordName] = {}
+        self._records: dict[_Chunk, tuple[tuple[int, str] | None, RecordName, int]] = {}
+        self._asked: dict[_Chunk, tuple[RecordName, int]] = {}
         self._next_at = 0.0
         self._at_once, self._interval_s = _CHUNKS_AT_ONCE, _INTERVAL_S
         if tier.traits.is_costly:
@@ -46,17 +46,30 @@ class Auditor:
         owner = adapter and (adapter[0], adapter[1])
         for part in parts:
             group, new = part.group, []
-            size = self._layout.chunk_tokens // self._layout.groups[group].block_tokens
-            for blocks in record_blocks_of(part.extent, part.blocks, self._tier.traits.span * size):
-                name = (group, blocks.start, blocks.stop, origin.keys[blocks.stop // size - 1])
+            for blocks, name in self._names(origin.keys, part):
                 for number in self._announcer.chunks_ended_by(group, blocks):
                     chunk = group, origin.keys[number]
                     if self._records.pop(chunk, None) is None:
                         new.append(number)
-                    self._records[chunk] = owner, name
+                    self._records[chunk] = owner, name, number
                     self._asked.pop(chunk, None)  # An answer on its way may be from before.
             self._announcer.stored(origin, group, new)
         self._remove(list(islice(self._records, max(len(self._records) - _MOST_CHUNKS, 0))))
+
+    def _names(self, keys: Keys, part: Part) -> Iterator[tuple[range, RecordName]]:
+        """The part's blocks, by what an audit asks about at once."""
+        group, traits = self._layout.groups[part.group], self._tier.traits
+        size = self._layout.chunk_tokens // group.block_tokens
+        if group.is_sparse:
+            for blocks in record_blocks_of(part.extent, part.blocks, traits.span * size):
+                yield blocks, (part.group, blocks.start, blocks.stop, keys[blocks.stop // size - 1])
+            return
+        for blocks in record_blocks_of(part.blocks, part.blocks, traits.pack_chunks * size):
+            start, stop = (
+                blocks.start // size // traits.pack_chunks * traits.pack_chunks,
+                blocks.stop // size,
+            )
+            yield blocks, (part.group, start, stop, bytes(keys.between(start, stop)))
 
     def plan_step(self) -> None:
         if not self._records or self._ram.now < self._next_at:
@@ -64,16 +77,17 @@ class Auditor:
         self._next_at = float("inf")
         first = list(islice(self._records.items(), self._at_once))
         owner = first[0][1][0]
-        self._asked = {chunk: name for chunk, (other, name) in first if other == owner}
-        names = list(set(self._asked.values()))
+        self._asked = {chunk: (name, n) for chunk, (other, name, n) in first if other == owner}
+        names = list(dict.fromkeys(name for name, _ in self._asked.values()))
         job = _AuditJob(self._tier, self, names)
         self._tier.send(job, Keys(), owner and Adapter(*owner), Audit(names))
 
-    def answered(self, missing: set[RecordName]) -> None:
+    def answered(self, missing: dict[RecordName, int]) -> None:
+        """`missing` has the chunk from which the tier lacks each name."""
         asked, self._asked = self._asked, {}
         for chunk in asked:
             self._records[chunk] = self._records.pop(chunk)
-        self._remove([chunk for chunk, name in asked.items() if name in missing])
+        self._remove([chunk for chunk, (name, n) in asked.items() if n >= missing.get(name, n + 1)])
         # Evictions come in the order of the writes, so more may follow these.
         self._next_at = self._ram.now + (0 if missing else self._interval_s)
 
@@ -95,5 +109,6 @@ class _AuditJob(TierJob):
 
     def finish(self, success: bool) -> None:
         self.tier.ended(self, success, None)
-        missing = [n for detail in self.details if success for n in detail.progress.missing]
-        self._auditor.answered({self._names[n] for n in missing})
+        missing = [item for d in self.details if success for item in d.progress.missing.items()]
+        # The lowest of the ranks' answers comes last, and so counts.
+        self._auditor.answered({self._names[n]: end for n, end in sorted(missing, reverse=True)})

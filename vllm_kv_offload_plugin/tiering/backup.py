@@ -7,16 +7,13 @@ from typing import NamedTuple
 from ..cache.context import Purpose, ReqContext
 from ..cache.groups import KVGroup
 from ..cache.host_cache import Slots
-from ..cache.keys import Keys
 from ..cache.lookup import Answer, longest_expected, longest_ready
 from ..cache.ram import Ram
 from ..observe import metrics
-from ..observe.events import Announcer, Events, Origin
-from ..storage.work import Adapter, Part
-from .audit import Auditor
-from .link import TierJob, TierLink
+from ..storage.work import Part
+from .link import TierLink
 from .request import TierRequest
-from .tasks import Write
+from .writes import Owner, Writer
 
 _LONGEST_QUEUE = 4096
 _MOST_JOBS = 16
@@ -29,46 +26,38 @@ class _Entry(NamedTuple):
     """Chunks `start` to `end` of a request, which it may outlive."""
 
     context: ReqContext
-    keys: Keys
-    origin: Origin | None
-    adapter: Adapter | None
+    owner: Owner
     start: int
     end: int
     points: Sequence[int]
-    used_ns: int
     expires_at: float
 
 
 class Backups:
-    def __init__(
-        self, tiers: Sequence[TierLink], ram: Ram, events: Events | None, timeout_s: float
-    ) -> None:
+    def __init__(self, writers: Sequence[Writer], ram: Ram, timeout_s: float) -> None:
         self._ram = ram
         self._timeout_s = timeout_s
-        most_frames = ram.total_frames * _HELD_SHARE / max(len(tiers), 1)
-        self._queues = [_Queue(tier, ram, events, most_frames) for tier in tiers]
-        self._latest: dict[ReqContext, _Entry] = {}
+        most_frames = ram.total_frames * _HELD_SHARE / max(len(writers), 1)
+        self._queues = [_Queue(writer, ram, most_frames) for writer in writers]
+        self._latest: dict[ReqContext, tuple[int, int]] = {}
+        """How far each request has been backed up, and its time of use."""
+
+    def claim(self, request: TierRequest, end: int, unix_ns: int) -> tuple[Owner, range] | None:
+        """What has not been backed up yet of the first `end` chunks. The caller now does that."""
+        # The answer gets the prompt's time, or it would outlive its own prefix.
+        start, used_ns = self._latest.get(request.context, (0, unix_ns))
+        if not self._queues or end <= start:
+            return None
+        self._latest[request.context] = end, used_ns
+        owner = Owner(request.current_keys(), request.origin(), request.adapter, used_ns)
+        return owner, range(start, end)
 
     def add(self, request: TierRequest, end: int, points: Sequence[int], unix_ns: int) -> None:
-        """Queue what has not been queued yet of the first `end` chunks, and the resume `points`."""
-        earlier = self._latest.get(request.context)
-        start = earlier.end if earlier else 0
-        if not self._queues or end <= start:
-            return
-        entry = self._latest[request.context] = _Entry(
-            request.context,
-            request.current_keys(),
-            request.origin(),
-            request.adapter,
-            start,
-            end,
-            points,
-            # The answer gets the prompt's time, or it would outlive its own prefix.
-            earlier.used_ns if earlier else unix_ns,
-            self._ram.now + self._timeout_s,
-        )
-        for queue in self._queues:
-            queue.add(entry)
+        """Queue what is new of the first `end` chunks, and the resume `points`."""
+        if claimed := self.claim(request, end, unix_ns):
+            (owner, chunks), expires_at = claimed, self._ram.now + self._timeout_s
+            for queue in self._queues:
+                queue.add(_Entry(request.context, owner, chunks.start, end, points, expires_at))
 
     def wants_prompt(self, context: ReqContext) -> bool:
         return bool(self._queues) and context not in self._latest
@@ -93,19 +82,16 @@ class Backups:
         for queue in self._queues:
             if queue.entries:
                 queue.serve()
-            if queue.auditor:
-                queue.auditor.plan_step()
+            if queue.writer.auditor:
+                queue.writer.auditor.plan_step()
 
 
 class _Queue:
     """Each tier has its own, so that a slow one holds up no other."""
 
-    def __init__(self, tier: TierLink, ram: Ram, events: Events | None, most_frames: float) -> None:
-        self.tier = tier
-        self.auditor = None
-        if tier.traits.announces and events:
-            announcer = Announcer(events, "STORAGE", tier.traits.locality)
-            self.auditor = Auditor(tier, ram, announcer)
+    def __init__(self, writer: Writer, ram: Ram, most_frames: float) -> None:
+        self.writer = writer
+        self.tier = writer.tier
         self.entries: deque[_Entry] = deque()
         self.jobs = 0
         self.held_frames = 0
@@ -137,7 +123,7 @@ class _Queue:
     def _send(self, entry: _Entry) -> bool:
         """Returns False if the entry must wait for its stores to land in RAM."""
         ram, layout, size = self._ram, self._ram.layout, self._ram.layout.chunk_tokens
-        keys, context = entry.keys, entry.context
+        keys, context = entry.owner.keys, entry.context
         answers = ram.tier_answers(keys, context, _WRITE)
         end = longest_ready(layout, answers, 0, entry.end * size) // size
         wanted = [point for point in (*entry.points, end) if entry.start < point <= end]
@@ -157,8 +143,7 @@ class _Queue:
                     slots.append(held)
                     parts.append(Part(held.group, held.blocks, held.frames, extent))
         ram.let_go(context, _WRITE)
-        job = _WriteJob(self, ram, slots, entry, parts)
-        self.tier.send(job, keys, entry.adapter, Write(parts, entry.used_ns))
+        self.writer.write(entry.owner, end, parts, _CacheRoom(self, ram, slots, context))
         return True
 
     def _blocks(
@@ -170,37 +155,27 @@ class _Queue:
             extent = group.needed_blocks(point * layout.chunk_tokens)
             record_blocks, first = span * layout.chunk_tokens // group.block_tokens, extent.start
             if not group.is_sparse:
-                # The records for `end` serve an earlier point too, unless it lies inside one. With
-                # records of 16 chunks, a point at 40 needs a short record of chunks 32 to 40.
-                first = (start if point == end else point) // span * record_blocks
+                first = start * record_blocks // span if point == end else extent.stop
             elif group.is_drafter:  # The device has had only the last part of its window.
                 gap = answers[group.index].rfind(Answer.MISS, extent.start, extent.stop)
                 first = first if gap < 0 else (gap // record_blocks + 1) * record_blocks
             yield group, range(first, extent.stop), extent
 
 
-class _WriteJob(TierJob):
-    def __init__(
-        self, queue: _Queue, ram: Ram, slots: list[Slots], entry: _Entry, parts: list[Part]
-    ) -> None:
-        super().__init__(queue.tier)
-        self._queue, self._ram, self._slots = queue, ram, slots
-        self._entry, self._parts = entry, parts
+class _CacheRoom:
+    def __init__(self, queue: _Queue, ram: Ram, slots: list[Slots], context: ReqContext) -> None:
+        self._queue, self._ram, self._slots, self._context = queue, ram, slots, context
         self._frames = sum(len(held.frames) for held in slots)
         queue.jobs += 1
         queue.held_frames += self._frames
 
-    def finish(self, success: bool) -> None:
-        queue, entry = self._queue, self._entry
-        queue.jobs -= 1
-        queue.held_frames -= self._frames
-        self.tier.ended(self, success, metrics.TIER_WRITE)
-        if not success or any(detail.progress.dropped_records for detail in self.details):
-            self.tier.count(metrics.TIER_DROPPED_STORES)
-        elif queue.auditor and entry.origin:
-            queue.auditor.written(entry.origin, entry.adapter, self._parts)
+    def written(self, tier: TierLink, is_whole: bool, first_missing: int) -> None:
+        self._queue.jobs -= 1
+        self._queue.held_frames -= self._frames
+        if not is_whole:
+            tier.count(metrics.TIER_DROPPED_STORES)
         for slots in self._slots:
-            self._ram.tier_managers[slots.group].complete_load(slots, entry.context, purpose=_WRITE)
+            self._ram.tier_managers[slots.group].complete_load(slots, self._context, purpose=_WRITE)
 
     def quarantine(self) -> None:
         self._ram.quarantine(self._slots)

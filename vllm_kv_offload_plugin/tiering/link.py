@@ -1,6 +1,6 @@
 """The scheduler half's link to one tier. It keeps no index of what the tier holds."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from ..cache.costs import Rate
 from ..cache.keys import Keys
@@ -17,7 +17,9 @@ class TierTraits(NamedTuple):
     writes: bool
     locality: str | None
     span: int
-    """The chunks in one record."""
+    """The chunks in a full plain record."""
+    pack_chunks: int
+    write_bytes_per_day: int | None
     is_costly: bool
     """Whether each request to it costs much time or money."""
     announces: bool
@@ -58,11 +60,20 @@ class TierLink:
         if usage := next((d.progress.usage for d in job.details if d.progress.usage), None):
             self._set(metrics.TIER_USED_BYTES, usage[0])
             self._set(metrics.TIER_CAPACITY_BYTES, usage[1])
+        if bad := sum(detail.progress.bad_records for detail in job.details):
+            self.count(metrics.TIER_BAD_RECORDS, bad)
         if not success:
             self.count(metrics.TIER_FAILURES)
         if traffic and job.size:
             self.count(traffic.total_bytes, job.size)
             self.count(traffic.total_seconds, sum(job.seconds))
+
+
+class Room(Protocol):
+    """The frames that a job reads or fills."""
+
+    def quarantine(self) -> None: ...
+    def end_quarantine(self) -> None: ...
 
 
 class TierJob(Job):

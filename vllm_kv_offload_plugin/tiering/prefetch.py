@@ -1,6 +1,6 @@
 """Fills RAM from the tiers while a request queues: probe, wait for room, read."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 from itertools import islice
@@ -12,7 +12,7 @@ from ..cache.ram import Ram
 from ..observe.breakdown import Breakdown, Reason
 from ..storage.work import Holdings, Search
 from .link import TierJob, TierLink
-from .reads import Reads
+from .reads import Fetch, Portion, Reads
 from .request import TierRequest
 from .tasks import Probe
 
@@ -38,6 +38,10 @@ class _Prefetch:
     """How many more frames later requests may read while it waits for room."""
     has_fault: bool = False
     """Whether a tier has failed to say what it has."""
+    in_ram: int = 0
+    """Where it could resume without the tiers, when it was probed."""
+    is_streamed: bool = False
+    """Whether its hit is too long for RAM, and is read only once it has device blocks."""
     is_early: bool = False
     """Whether its request is only expected. Then it holds no room, and waits for none."""
 
@@ -48,13 +52,21 @@ class _Prefetch:
 
 class Prefetches:
     def __init__(
-        self, tiers: Sequence[TierLink], ram: Ram, reads: Reads, prefill_rate: Rate | None
+        self,
+        tiers: Sequence[TierLink],
+        ram: Ram,
+        reads: Reads,
+        prefill_rate: Rate | None,
+        least_gain_tokens: int,
+        may_stream: Callable[[], bool],
     ) -> None:
         """With a `prefill_rate`, a read that is clearly slower than computing is left out."""
         self._tiers = tiers
         self._ram = ram
         self._reads = reads
         self._prefill_rate = prefill_rate
+        self._least_gain_tokens = least_gain_tokens
+        self._may_stream = may_stream
         self._layout = ram.layout
         self._all: dict[ReqContext, _Prefetch] = {}
         self._unprobed: dict[_Prefetch, None] = {}
@@ -94,13 +106,13 @@ class Prefetches:
             self.remove(context)
         return requests
 
-    def note_setbacks(self, context: ReqContext) -> None:
+    def note_setbacks(self, context: ReqContext, device_tokens: int) -> None:
         """The request goes on now. Say why it gets no more from the tiers."""
         if (prefetch := self._all.get(context)) is None:
             return
         if prefetch in self._awaiting_room:
             self._note(prefetch, Reason.TOO_SLOW, prefetch.best_end)
-        elif prefetch.unanswered:
+        elif prefetch.unanswered and self._is_worth_a_wait(prefetch, device_tokens):
             self._note(prefetch, Reason.TOO_SLOW, prefetch.limit)
         if len({group.is_sparse for group in self._layout.groups}) > 1:
             reach = max((held.dense_end for held in prefetch.holdings.values()), default=0)
@@ -112,17 +124,43 @@ class Prefetches:
     def _note(self, prefetch: _Prefetch, reason: Reason, chunks: int) -> None:
         prefetch.breakdown.note(reason, chunks * self._layout.chunk_tokens)
 
-    def is_undecided(self, context: ReqContext) -> bool:
+    def is_undecided(self, context: ReqContext, device_tokens: int) -> bool:
         """Whether a tier may yet help. Once reads are sent, RAM's own answer says so."""
         prefetch = self._all.get(context)
         if prefetch is None:
             return False
         if prefetch in self._unprobed:
+            if prefetch.request.length - device_tokens <= self._least_gain_tokens:
+                return False
             if not self._probes_left:
                 return True
             self._probes_left -= 1
             self._probe(prefetch)
-        return bool(prefetch.unanswered) or prefetch in self._awaiting_room
+        if prefetch.unanswered:
+            return self._is_worth_a_wait(prefetch, device_tokens)
+        return prefetch in self._awaiting_room
+
+    def _is_worth_a_wait(self, prefetch: _Prefetch, device_tokens: int) -> bool:
+        """A probe takes a step at least, in which a few tokens could be computed instead."""
+        size = self._layout.chunk_tokens
+        gain = prefetch.limit * size - max(prefetch.in_ram * size, device_tokens)
+        return gain >= max(self._least_gain_tokens, 1)
+
+    def streamable_tokens(self, context: ReqContext) -> int:
+        """Where a hit ends that the tiers have and RAM could not hold, or else 0."""
+        prefetch = self._all.get(context)
+        if prefetch and prefetch.is_streamed and self._may_stream():
+            return prefetch.best_end * self._layout.chunk_tokens
+        return 0
+
+    def to_stream(self, context: ReqContext, hit: range) -> tuple[Fetch, list[Portion] | None]:
+        """The reads for these tokens. None if vLLM has shortened the hit."""
+        prefetch, size = self._all[context], self._layout.chunk_tokens
+        if hit.stop != prefetch.best_end * size:
+            return self._fetch(prefetch), None
+        portions = self._portions(prefetch, hit.start // size)
+        prefetch.breakdown.reads = self._reads.sources(portions, hit)
+        return self._fetch(prefetch), portions
 
     def plan_step(self) -> None:
         for prefetch in list(islice(self._unprobed, self._probes_left)):
@@ -174,11 +212,19 @@ class Prefetches:
         request = prefetch.request
         keys = request.current_keys()
         loadable = min(request.loadable_tokens() // self._layout.chunk_tokens, len(keys))
-        prefetch.limit = min(loadable, self._ram.admit_read(keys, request.context))
+        is_long = (
+            loadable > self._ram.capacity_chunks and self._may_stream() and not prefetch.is_early
+        )
+        prefetch.limit = (
+            loadable if is_long else min(loadable, self._ram.admit_read(keys, request.context))
+        )
         self._settle(prefetch)
         hit, dense_end = self._in_ram(prefetch)
+        prefetch.in_ram = hit
         if hit >= prefetch.limit:
             return
+        if is_long:  # A stream takes nothing from RAM.
+            dense_end = 0
         prefetch.unanswered = set(prefetch.tiers)
         wanted = range(hit + 1, prefetch.limit + 1)
         task = Probe(Search(len(keys), dense_end, wanted, request.length))
@@ -204,7 +250,12 @@ class Prefetches:
             if max((held.end(prefetch.limit) for held in faster), default=0) < prefetch.limit:
                 return
         self._settle(prefetch)
-        if prefetch.best_end > self._in_ram(prefetch)[0]:
+        if prefetch.best_end > self._ram.capacity_chunks:
+            start = prefetch.request.device_hit() // self._layout.chunk_tokens
+            prefetch.is_streamed = not self._is_too_slow(
+                prefetch, self._portions(prefetch, start), start
+            )
+        elif prefetch.best_end > self._in_ram(prefetch)[0]:
             keys = prefetch.request.current_keys()
             prefetch.may_be_passed_by = self._ram.frames_to_hold(keys, prefetch.best_end)
             self._awaiting_room[prefetch] = None
@@ -224,17 +275,33 @@ class Prefetches:
         gain = range(max(hit, on_device) * size, end * size)
         if not gain:
             return
-        holdings = [(t, prefetch.holdings[t]) for t in self._tiers if t in prefetch.holdings]
-        portions = self._reads.divide(holdings, max(dense_end, on_device), end, request.length)
-        reads = [(portion.tier.read_rate, self._reads.frames(portion)) for portion in portions]
-        if self._prefill_rate and is_load_too_slow(reads, self._prefill_rate, len(gain), ram.now):
-            self._note(prefetch, Reason.TOO_SLOW, end)
+        portions = self._portions(prefetch, max(dense_end, on_device))
+        if self._is_too_slow(prefetch, portions, max(hit, on_device)):
             return
         ram.hold(keys, end, request.context, Purpose.TIER_READ)
         prefetch.held_frames = frames
         self._held_frames += frames
         prefetch.breakdown.reads = self._reads.sources(portions, gain)
-        self._reads.send(request, portions, prefetch.breakdown, end)
+        self._reads.send(request, self._fetch(prefetch), portions)
+
+    def _portions(self, prefetch: _Prefetch, start: int) -> list[Portion]:
+        holdings = [(t, prefetch.holdings[t]) for t in self._tiers if t in prefetch.holdings]
+        return self._reads.divide(holdings, start, prefetch.best_end, prefetch.request.length)
+
+    def _fetch(self, prefetch: _Prefetch) -> Fetch:
+        request, end = prefetch.request, prefetch.best_end * self._layout.chunk_tokens
+        return Fetch(
+            request.current_keys(), request.adapter, prefetch.tiers, prefetch.breakdown, end
+        )
+
+    def _is_too_slow(self, prefetch: _Prefetch, portions: list[Portion], start: int) -> bool:
+        """Whether computing from chunk `start` clearly beats these reads. If so, that is noted."""
+        reads = [(portion.tier.read_rate, self._reads.frames(portion)) for portion in portions]
+        tokens, rate = (prefetch.best_end - start) * self._layout.chunk_tokens, self._prefill_rate
+        if rate is None or not is_load_too_slow(reads, rate, tokens, self._ram.now):
+            return False
+        self._note(prefetch, Reason.TOO_SLOW, prefetch.best_end)
+        return True
 
 
 class _ProbeJob(TierJob):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Container
 from dataclasses import dataclass
@@ -56,12 +57,14 @@ class Write(Task):
     lane = Lane.WRITE
     parts: list[Part]
     used_ns: int
+    most_bytes: float = math.inf
+    """For each worker."""
 
     def run(self, tier: TierAccess) -> None:
-        tier.write(self.parts, self.used_ns)
+        tier.write(self.parts, self.used_ns, self.most_bytes)
 
     def give_up(self, progress: Progress) -> None:
-        progress.dropped_records = 1
+        progress.dropped_records, progress.first_missing = 1, 0
 
 
 @dataclass
@@ -73,7 +76,7 @@ class Audit(Task):
         tier.find_missing(self.names)
 
     def give_up(self, progress: Progress) -> None:
-        progress.missing = range(len(self.names))
+        progress.missing = dict.fromkeys(range(len(self.names)), 0)
 
 
 class TierOrder(NamedTuple):

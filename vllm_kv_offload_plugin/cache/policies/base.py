@@ -56,6 +56,10 @@ class Policy(ABC):
         """
         return None
 
+    def value(self, run: Run, now: float) -> float:
+        """How much a run is worth beside others. A tier with a write budget takes the best."""
+        return 2.0**run.priority
+
     def expected(self, branch: Sequence[Run], in_s: float, now: float) -> None:  # noqa: B027
         """A client says that the conversation on these runs returns in about so many seconds."""
 

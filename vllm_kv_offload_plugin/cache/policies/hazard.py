@@ -77,11 +77,16 @@ class _ByValue(Policy):
             return None
         victim, value = lowest
         if newcomer is not None and newcomer.note and self._model.is_fitted:
-            spell = newcomer.note.spell
-            own_value, _ = self._model.value(spell.traits, (now - spell.opened_at) * spell.pace)
-            if own_value * _weight(newcomer) < value:
-                return None
+            return None if self.value(newcomer, now) < value else victim
         return victim
+
+    def value(self, run: Run, now: float) -> float:
+        if run.note is None:
+            return 0.0
+        spell = run.note.spell
+        return self._model.value(spell.traits, (now - spell.opened_at) * spell.pace)[0] * _weight(
+            run
+        )
 
 
 class HazardPolicy(_ByValue):

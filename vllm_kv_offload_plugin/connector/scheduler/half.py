@@ -4,24 +4,23 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ... import storage
-from ...cache.host_cache import HostCache
-from ...cache.ram import Ram
 from ...jobs import Job, JobTable
 from ...logs import ThrottledWarning, logger
 from ...observe.accounting import Accounting, Start
-from ...observe.events import Announcer, Event, Events
+from ...observe.events import Event, Events
 from ...observe.gauges import PoolGauges
 from ...observe.metrics import Tally
-from ...spec import OffloadingSpec, find_policy
+from ...spec import OffloadingSpec
 from ...storage.tier import Tier
-from ..budget import PoolPlan
-from ..messages import NO_ORDERS, POOL_JOB, Handshake, Orders, Reports
+from ...tiering.reads import Reads
+from ...tiering.writes import Writer
+from ..messages import POOL_JOB, Handshake, Orders, Reports
 from ..model import Model
 from ..vllm.protocols import DeviceCache, Request, Step, Tables
-from . import params
+from . import params, setup
 from .device_blocks import DeviceBlocks
 from .loads import Loads
+from .long_prompts import LongPrompts
 from .lookups import Lookup, Lookups
 from .phases import WITH_BLOCKS, Phase
 from .prompt_tails import PromptTails
@@ -65,7 +64,9 @@ class SchedulerHalf:
             )
         # A tier is reached through RAM, and should have the KV before a crash can lose it.
         on_device = device_chunks(model, device) if settings.spill and not tiers else 0
-        self._ram = ram = _open_ram(spec, plan, self._events, on_device)
+        staging = setup.set_staging_aside(spec, model, plan, tiers)
+        frame_count = plan.frame_count - (staging.frame_count if staging else 0)
+        self._ram = ram = setup.open_ram(spec, plan, frame_count, self._events, on_device)
         self._jobs = jobs = JobTable(handshakes[0].worker_count)
         self._tally = tally = Tally()
         self._blocks = blocks = DeviceBlocks(pool)
@@ -80,7 +81,19 @@ class SchedulerHalf:
         self._store_jobs = StoreJobs(ram, blocks, jobs, tally)
         self._spills = Spills(model, device, blocks, ram, self._store_jobs) if ram.spills else None
         self._stores = Stores(model, device, self._points, self._store_jobs, self._spills)
-        self._tiers = Tiers(tiers, settings, ram, frame_bytes, jobs, tally, self._events)
+        links, outbox = setup.link_tiers(
+            tiers, model, handshakes[0].stored_chunk_bytes, jobs, tally
+        )
+        reads = Reads(ram, frame_bytes)
+        writers = [Writer(t, ram, self._events, plan.frame_bytes) for t in links if t.traits.writes]
+        long_prompts = None
+        if staging:
+            long_prompts = LongPrompts(
+                model, device, blocks, ram, self._points, staging, reads, writers, jobs, tally
+            )
+        self._tiers = Tiers(
+            links, outbox, settings, ram, self._points, reads, writers, long_prompts
+        )
         self._starvation = Starvation(
             blocks, settings.lookup_timeout_s, settings.transfer_timeout_s
         )
@@ -91,7 +104,7 @@ class SchedulerHalf:
         self._recorder = trace_path and TraceRecorder(
             trace_path, settings.record_trace_max_bytes, model.layout.chunk_tokens, clock()
         )
-        labels = [storage.label(position, tier) for position, tier in enumerate(tiers)]
+        labels = [link.traits.label for link in links]
         expects_hits = settings.access_mode == "readwrite"
         self._accounting = Accounting(ram, tally, labels, logger.warning if expects_hits else None)
         self._gauges = PoolGauges(ram, tally, frame_bytes)
@@ -120,7 +133,11 @@ class SchedulerHalf:
             self._ram.expect(tracked.current_keys(), chunks, tracked.context, at_front)
 
     def may_load(self, request: Request) -> bool:
-        return self._lookups.peek(self._requests[request.request_id])
+        tracked = self._requests[request.request_id]
+        return (
+            self._lookups.peek(tracked)
+            or self._tiers.prefetches.streamable_tokens(tracked.context) > 0
+        )
 
     def lookup(self, request: Request, device_tokens: int) -> tuple[int | None, bool]:
         """The tokens to load, or None to be asked again, and whether it must wait for them."""
@@ -135,7 +152,9 @@ class SchedulerHalf:
         self._preempted(tracked)
         if self._blocks.quarantined_blocks and self._starvation.steps_aside(tracked, now):
             return None, False
-        tokens = self._lookups.answer(tracked, device_tokens, self._tiers.may_yet_help(tracked))
+        is_undecided = self._tiers.may_yet_help(tracked, device_tokens)
+        streamable = self._tiers.prefetches.streamable_tokens(tracked.context)
+        tokens = self._lookups.answer(tracked, device_tokens, is_undecided, streamable)
         if tokens is None:
             return None, False
         if tokens and self._starvation.load_never_fits(tracked, now):
@@ -144,7 +163,10 @@ class SchedulerHalf:
         if self._is_hybrid:
             sighting = self._ram.preview(tracked.current_keys(), tracked.context)
             self._points.choose(tracked, sighting.fork, self._stores.limit(tracked, sighting), hit)
-        return tokens, bool(hit) and not self._loads.fits_in_step(hit.start, hit.stop)
+        is_in_step = not self._lookups.is_streamed(tracked) and self._loads.fits_in_step(
+            hit.start, hit.stop
+        )
+        return tokens, bool(hit) and not is_in_step
 
     def allocated(self, request: Request, tables: Tables, load_tokens: int) -> None:
         """Called when a request gets its blocks, and again when its load has ended."""
@@ -155,21 +177,26 @@ class SchedulerHalf:
         tracked.enter(Phase.LOADING)
         self._starvation.allocated(tracked)
         lookup = self._lookups.take(tracked)
+        hit = range(lookup.device_tokens, lookup.device_tokens + load_tokens)
+        if hit and lookup.is_streamed:
+            self._tiers.stream_in(
+                tracked, hit, self._loads.targets(tracked, tables, hit.start, hit.stop)
+            )
+            self._loads.note_loader(tracked, hit.start, hit.stop)
         if tracked in self._never_allocated:
             self._started(tracked, lookup, load_tokens)
         self._stores.begin(tracked, self._ram.touch(tracked.current_keys(), tracked.context))
         if tracked.hints.returns_in_s:
             self._ram.foresee(tracked.context, tracked.hints.returns_in_s)
-        if load_tokens:
-            start = lookup.device_tokens
-            self._loads.start(tracked, tables, start, start + load_tokens)
+        if hit and not lookup.is_streamed:
+            self._loads.start(tracked, tables, hit.start, hit.stop)
             if self._spills:
                 self._spills.load_started(tracked, load_tokens)
         self._tiers.allocated(tracked)
 
     def _started(self, tracked: Tracked, lookup: Lookup, load_tokens: int) -> None:
         self._never_allocated.remove(tracked)
-        self._tiers.prefetches.note_setbacks(tracked.context)
+        self._tiers.prefetches.note_setbacks(tracked.context, lookup.device_tokens)
         start = Start(
             tracked.current_keys(),
             tracked.request.num_prompt_tokens,
@@ -217,11 +244,14 @@ class SchedulerHalf:
         loads, stores = self._loads.take_orders(), self._store_jobs.take_orders()
         if self._tails:
             stores += self._tails.plan_step(step, self._requests)
-        tier_orders, weights_may_differ = self._tiers.plan_step(step, self._points.chosen)
+        for_tiers = self._tiers.plan_step(step)
         only_waits = not scheduled and self._all_wait()
-        if not (loads or stores or tier_orders or weights_may_differ or only_waits):
-            return NO_ORDERS
-        return Orders(loads, stores, tier_orders, weights_may_differ, only_waits)
+        if not (loads or stores or only_waits):
+            return for_tiers
+        loads, stores = [*loads, *for_tiers.loads], [*stores, *for_tiers.stores]
+        return Orders(
+            loads, stores, for_tiers.tier_orders, for_tiers.weights_may_differ, only_waits
+        )
 
     def _note_preemptions(self, step: Step) -> None:
         for request_id in sorted(step.preempted_req_ids or ()):
@@ -257,6 +287,8 @@ class SchedulerHalf:
             return None
         self._ram.now = self._clock()
         stored_chunks = self._stores.finish(tracked, has_blocks)
+        if has_blocks and tracked.phase is Phase.RUNNING and not self._model.states_lag:
+            self._tiers.answered(tracked)
         self._follow_hints(tracked, stored_chunks)
         if self._recorder:
             self._recorder.finished(tracked)
@@ -264,7 +296,7 @@ class SchedulerHalf:
         self._never_allocated.discard(tracked)
         self._lookups.take(tracked)
         self._starvation.finished(tracked)
-        self._tiers.finished(tracked, stored_chunks, self._points.chosen(tracked))
+        self._tiers.finished(tracked, stored_chunks)
         self._points.forget(tracked)
         if self._withdrawn:
             self._withdrawn.finished(request)
@@ -316,25 +348,3 @@ class _PoolJob(Job):
     def finish(self, success: bool) -> None:
         self.is_done = True
         logger.info("The KV pool is ready, and offloading begins.")
-
-
-def _open_ram(spec: OffloadingSpec, plan: PoolPlan, events: Events | None, on_device: int) -> Ram:
-    settings, frame_bytes = spec.settings, sum(plan.frame_bytes)
-    announcer = events and Announcer(events, "CPU")
-    cache = HostCache(
-        spec.layout,
-        plan.block_frames,
-        plan.frame_count,
-        find_policy(settings.eviction_policy, settings.cache_policy_module_path),
-        store_threshold=settings.store_threshold,
-        history_chunks=settings.max_tracker_size,
-        quotas={name: size // frame_bytes for name, size in settings.tenant_quotas.items()},
-        on_removal=announcer.removed if announcer else None,
-    )
-    return Ram(
-        cache,
-        spec.create_manager,
-        retained_share=settings.max_retained_share,
-        on_stored=announcer.stored_blocks if announcer else None,
-        device_chunks=on_device,
-    )

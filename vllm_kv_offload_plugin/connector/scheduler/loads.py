@@ -1,6 +1,7 @@
 """Turns the hits that vLLM accepts into load jobs."""
 
 from array import array
+from collections.abc import Sequence
 
 from ...cache.context import ReqContext
 from ...cache.host_cache import Slots
@@ -70,13 +71,32 @@ class Loads:
         if self.fits_in_step(start, end):
             assert copies is not None, "a manager's lookup promised what it does not have"
             self._budget_left -= self._frames(start, end)
-            self._orders.append(LoadOrder(self._jobs.add(job), None, copies))
+            self._orders.append(LoadOrder(self._jobs.add(job), None, copies, is_in_step=True))
             return
         self._orders.append(LoadOrder(self._jobs.add(job), context.req_id, copies))
-        has_chunk = end // self._ram.layout.chunk_tokens > start // self._ram.layout.chunk_tokens
-        if copies is not None and self._device.enable_caching and has_chunk:
-            key = self._first_keys[context] = self._key_at(tracked, start)
-            self._loaders.setdefault(key, context)
+        if copies is not None:
+            self.note_loader(tracked, start, end)
+
+    def note_loader(self, tracked: Tracked, start: int, end: int) -> None:
+        """Others with the same prefix may wait for this load, and then hit on the device."""
+        size = self._ram.layout.chunk_tokens
+        if self._device.enable_caching and end // size > start // size:
+            key = self._first_keys[tracked.context] = self._key_at(tracked, start)
+            self._loaders.setdefault(key, tracked.context)
+
+    def targets(
+        self, tracked: Tracked, tables: Tables, start: int, end: int
+    ) -> list[tuple[range, Sequence[Block]]]:
+        """For each group: which of its blocks these tokens need, and the device's for them."""
+        targets = []
+        for group, group_id in zip(self._ram.layout.groups, self._group_ids, strict=True):
+            if group.is_drafter:  # vLLM has backed a whole window, and would cache all of it.
+                free_below_window(self._device, group_id, tracked.context.req_id, tracked.length)
+            needed = group.needed_blocks(end, tracked.length)
+            first = max(needed.start, start // group.block_tokens)
+            blocks = backed_tail(tables[group_id][first : needed.stop])
+            targets.append((range(needed.stop - len(blocks), needed.stop), blocks))
+        return targets
 
     def _prepare(
         self, job: "_LoadJob", tracked: Tracked, tables: Tables, start: int, end: int
@@ -91,20 +111,14 @@ class Loads:
             copies = {copy.group: copy for copy in tail_copies}
             job.tails.append(tail)
             end -= rest
-        for manager, group_id in zip(self._ram.managers, self._group_ids, strict=True):
+        if any(end % group.block_tokens for group in self._ram.layout.groups):
+            return None
+        wanted = self.targets(tracked, tables, start, end)
+        for manager, (blocks, targets) in zip(self._ram.managers, wanted, strict=True):
             group = manager.group
-            if job.tails and group.is_sparse:
+            if not targets or (job.tails and group.is_sparse):
                 continue
-            if end % group.block_tokens:
-                return None
-            if group.is_drafter:  # vLLM has backed a whole window, and would cache all of it.
-                free_below_window(self._device, group_id, context.req_id, tracked.length)
-            needed = group.needed_blocks(end, tracked.length)
-            first = max(needed.start, start // group.block_tokens)
-            targets = backed_tail(tables[group_id][first : needed.stop])
-            if not targets:
-                continue
-            slots = manager.prepare_load(keys, needed[-len(targets) :], context)
+            slots = manager.prepare_load(keys, blocks, context)
             if slots is None:
                 return None
             job.slots.append(slots)

@@ -19,6 +19,7 @@ class Lookup:
     device_tokens: int = 0
     expected_tokens: int = 0
     """Where it could have resumed, had it waited for all that was on its way to RAM."""
+    is_streamed: bool = False
     deferred_since: float | None = None
     awaited_load: tuple[int, ReqContext] | None = None
     """The device's hit when it began to wait for another request's load, and that request."""
@@ -44,7 +45,10 @@ class Lookups:
         """Whether RAM has, or will have, anything for a request."""
         return self._with_tail(tracked, self._hits(tracked, 0)[1], 0) > 0
 
-    def answer(self, tracked: Tracked, device_tokens: int, tiers_undecided: bool) -> int | None:
+    def answer(
+        self, tracked: Tracked, device_tokens: int, tiers_undecided: bool, streamable: int
+    ) -> int | None:
+        """`streamable` is where a hit ends that would have to come straight from the tiers."""
         lookup = self._latest.get(tracked) or self._latest.setdefault(tracked, Lookup())
         lookup.device_tokens = device_tokens
         # First, and cheap: while the engine has room, vLLM asks about the whole queue in each step.
@@ -52,6 +56,9 @@ class Lookups:
             tracked.enter(Phase.PROBING)
             return None
         ready, expected = self._hits(tracked, device_tokens)
+        lookup.is_streamed = streamable > expected
+        if lookup.is_streamed:
+            ready = expected = streamable
         is_coming = expected > ready or (
             ready > device_tokens and self._follows_load(tracked, lookup)
         )
@@ -61,7 +68,12 @@ class Lookups:
         if tracked.phase in (Phase.PROBING, Phase.READING):
             tracked.enter(Phase.QUEUED)
         lookup.expected_tokens = expected
+        if lookup.is_streamed:
+            return ready - device_tokens
         return self._with_tail(tracked, ready, device_tokens) - device_tokens
+
+    def is_streamed(self, tracked: Tracked) -> bool:
+        return self._latest[tracked].is_streamed
 
     def _with_tail(self, tracked: Tracked, hit: int, device_tokens: int) -> int:
         if self._tails is None:

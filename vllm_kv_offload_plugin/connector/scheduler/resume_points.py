@@ -35,7 +35,7 @@ class ResumePoints:
         This is part of the lookup, because vLLM sizes a first prefill step before it allocates.
         """
         request = tracked.request
-        prompt = min(self._reusable_tokens(request) // self._size, limit)
+        prompt = min(self.reusable_tokens(request) // self._size, limit)
         wanted = {prompt, fork, request.shared_prefix_boundary // self._size}
         wanted.update(self._ram.points_along(hit.stop // self._size, prompt))
         points = sorted(point for point in wanted if 0 < point <= limit)
@@ -65,7 +65,7 @@ class ResumePoints:
             reached.append((chunks, False))
         return reached
 
-    def _reusable_tokens(self, request: Request) -> int:
+    def reusable_tokens(self, request: Request) -> int:
         """How much of its prompt the same prompt could hit."""
         return request.num_prompt_tokens - max(self._device.block_pool.num_hash_lookahead_tokens, 1)
 
@@ -73,7 +73,7 @@ class ResumePoints:
         """Have vLLM end a prefill step at the next resume point, and keep the state there."""
         if not (unit := self._state_tokens):
             return
-        kept_anyway = self._reusable_tokens(tracked.request) // unit * unit
+        kept_anyway = self.reusable_tokens(tracked.request) // unit * unit
         for point in self._points[tracked].unstored:
             if (tokens := point * self._size) > computed:
                 if tokens != kept_anyway:

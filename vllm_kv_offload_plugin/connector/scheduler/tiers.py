@@ -3,27 +3,25 @@
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
-from ... import storage
 from ...cache.costs import Rate
 from ...cache.ram import Ram
 from ...config import Settings
-from ...jobs import JobTable
 from ...logs import ThrottledWarning
 from ...observe.accounting import Accounting
-from ...observe.events import Events
-from ...observe.metrics import Tally
-from ...storage.format.grid import span_chunks
-from ...storage.tier import Tier
 from ...tiering.backup import Backups
-from ...tiering.link import TierLink, TierTraits
+from ...tiering.link import TierLink
 from ...tiering.prefetch import Prefetches
 from ...tiering.reads import Reads
 from ...tiering.returns import Returns
 from ...tiering.tasks import TierOrder
-from ..vllm.protocols import Step
+from ...tiering.writes import Writer
+from ..messages import NO_ORDERS, Orders
+from ..vllm.protocols import Block, Step
+from .long_prompts import LongPrompts
 from .requests import Tracked
+from .resume_points import ResumePoints
 
 # A step with fewer prompt tokens than this says little about the rate of prefill.
 _SMALLEST_PREFILL = 32
@@ -34,43 +32,48 @@ _warn = ThrottledWarning()
 class Tiers:
     def __init__(
         self,
-        tiers: Sequence[Tier],
+        links: Sequence[TierLink],
+        outbox: list[TierOrder],
         settings: Settings,
         ram: Ram,
-        frame_bytes: int,
-        jobs: JobTable,
-        tally: Tally,
-        events: Events | None,
+        points: ResumePoints,
+        reads: Reads,
+        writers: Sequence[Writer],
+        long_prompts: LongPrompts | None,
     ) -> None:
-        self._ram = ram
+        self._links, self._outbox, self._ram, self._points = links, outbox, ram, points
+        self._reads, self._long = reads, long_prompts
         self._weights_are_fixed = settings.weights_are_fixed
-        self._outbox: list[TierOrder] = []
-        self._links = [
-            TierLink(_traits(position, tier, ram), jobs, tally, self._outbox)
-            for position, tier in enumerate(tiers)
-        ]
         self._prefill_rate = Rate(memory=0.9)
         self.prefetches = Prefetches(
-            [link for link in self._links if link.traits.reads],
+            [link for link in links if link.traits.reads],
             ram,
-            Reads(ram, frame_bytes),
+            reads,
             self._prefill_rate if settings.load_or_recompute else None,
+            settings.tier_min_tokens if settings.load_or_recompute else 0,
+            lambda: long_prompts is not None and long_prompts.is_usable,
         )
-        self._returns = Returns({link.traits.locality for link in self._links})
-        writable = [link for link in self._links if link.traits.writes]
-        self._backups = Backups(writable, ram, events, settings.transfer_timeout_s)
+        self._returns = Returns({link.traits.locality for link in links})
+        self._backups = Backups(writers, ram, settings.transfer_timeout_s)
         self._prefilling: dict[str, Tracked] = {}
         self._steps: deque[tuple[float, int]] = deque(maxlen=64)
         self._last_step_end = 0.0
         self._awaits_new_weights = False
         self._weights_may_differ = False
 
-    def may_yet_help(self, tracked: Tracked) -> bool:
+    def may_yet_help(self, tracked: Tracked, device_tokens: int) -> bool:
         """Part of each lookup."""
         if self._awaits_new_weights:
             # A reset comes before the new weights. A lookup shows that the engine serves again.
             self._awaits_new_weights, self._weights_may_differ = False, True
-        return self.prefetches.is_undecided(tracked.context)
+        return self.prefetches.is_undecided(tracked.context, device_tokens)
+
+    def stream_in(
+        self, tracked: Tracked, hit: range, targets: Sequence[tuple[range, Sequence[Block]]]
+    ) -> None:
+        assert self._long is not None
+        fetch, portions = self.prefetches.to_stream(tracked.context, hit)
+        self._long.loads.start(tracked.context, fetch, portions, targets)
 
     def allocated(self, tracked: Tracked) -> None:
         self.prefetches.remove(tracked.context)
@@ -80,11 +83,28 @@ class Tiers:
     def preempted(self, tracked: Tracked) -> None:
         self._prefilling.pop(tracked.context.req_id, None)
 
-    def finished(self, tracked: Tracked, stored_chunks: int, points: Sequence[int]) -> None:
+    def answered(self, tracked: Tracked) -> None:
+        """A request is finishing, and still has the blocks of all that it has computed."""
+        request = tracked.request
+        processed = request.num_computed_tokens - request.num_in_flight_tokens
+        self._stream_out(tracked, processed, processed)
+
+    def _stream_out(self, tracked: Tracked, tokens: int, resumed_tokens: int) -> bool:
+        """Returns whether so many tokens are too long for RAM to back up."""
+        if not (self._long and (end := self._long.storable_chunks(tracked, tokens))):
+            return False
+        if claimed := self._backups.claim(tracked, end, time.time_ns()):
+            point = min(end, resumed_tokens // self._ram.layout.chunk_tokens)
+            self._long.store(tracked, *claimed, point)
+        return True
+
+    def finished(self, tracked: Tracked, stored_chunks: int) -> None:
+        if self._long:
+            self._long.loads.cancel(tracked.context)
         if self._links:
             self.prefetches.remove(tracked.context)
             self.preempted(tracked)
-            self._backups.add(tracked, stored_chunks, points, time.time_ns())
+            self._backups.add(tracked, stored_chunks, self._points.chosen(tracked), time.time_ns())
             self._backups.forget(tracked.context)
             in_s = tracked.hints.returns_in_s or math.inf
             is_due = in_s < math.inf and stored_chunks and tracked.loadable_tokens(0)
@@ -100,36 +120,44 @@ class Tiers:
             self._backups.send_ready()
             self._ram.take_everything(self._backups.has_room)
 
-    def plan_step(
-        self, step: Step, points_of: Callable[[Tracked], Sequence[int]]
-    ) -> tuple[list[TierOrder], bool]:
-        """The step's orders, and whether workers must first fingerprint their weights again."""
+    def plan_step(self, step: Step) -> Orders:
         if not self._links:
-            return [], False
+            return NO_ORDERS
         scheduled, total = step.num_scheduled_tokens, step.total_num_scheduled_tokens
         drafts = sum(map(len, step.scheduled_spec_decode_tokens.values()))
         is_prefill = total - len(scheduled) - drafts >= _SMALLEST_PREFILL
         self._steps.append((self._ram.now, total * is_prefill))
+        self._reads.plan_step(may_read=not self._awaits_new_weights)
         if self._awaits_new_weights:
             self._backups.clear()
-            return [], False
+        else:
+            self._plan_reads_and_writes(scheduled)
+        loads, stores = self._long.plan_step() if self._long else ((), ())
+        if not (loads or stores or self._outbox or self._weights_may_differ):
+            return NO_ORDERS
+        orders = Orders(loads, stores, self._outbox[:], self._weights_may_differ)
+        self._outbox.clear()
+        self._weights_may_differ = False
+        return orders
+
+    def _plan_reads_and_writes(self, scheduled: Mapping[str, int]) -> None:
         self.prefetches.plan_step()
         self.prefetches.add_early(self._returns.take_due(self._ram.now))
         for request_id in [i for i in self._prefilling if i in scheduled]:
             request = self._prefilling[request_id].request
             if request.num_computed_tokens + scheduled[request_id] >= request.num_prompt_tokens:
-                tracked = self._prefilling.pop(request_id)
-                self._back_up_prompt(tracked, points_of(tracked))
-        orders = self._outbox[:]
-        self._outbox.clear()
-        weights_may_differ, self._weights_may_differ = self._weights_may_differ, False
-        return orders, weights_may_differ
+                self._back_up_prompt(self._prefilling.pop(request_id))
 
-    def _back_up_prompt(self, tracked: Tracked, points: Sequence[int]) -> None:
+    def _back_up_prompt(self, tracked: Tracked) -> None:
         """Even if RAM had all of it: the tiers may lack it, and must learn of its use."""
-        tokens = min(tracked.request.num_prompt_tokens, tracked.max_offload_tokens)
+        request = tracked.request
+        if self._stream_out(
+            tracked, request.num_prompt_tokens, self._points.reusable_tokens(request)
+        ):
+            return
+        tokens = min(request.num_prompt_tokens, tracked.max_offload_tokens)
         end = min(tokens // self._ram.layout.chunk_tokens, len(tracked.current_keys()))
-        self._backups.add(tracked, end, points, time.time_ns())
+        self._backups.add(tracked, end, self._points.chosen(tracked), time.time_ns())
 
     def end_step(self, clock: Callable[[], float]) -> None:
         if self._steps:
@@ -140,25 +168,15 @@ class Tiers:
 
     @property
     def is_busy(self) -> bool:
-        return self._backups.is_busy
+        return (
+            self._backups.is_busy or self._reads.is_busy or bool(self._long and self._long.is_busy)
+        )
 
     def reset(self, accounting: Accounting) -> None:
         for request in self.prefetches.remove_all():
             self.prefetches.add(request, accounting.open(request.context))
         self._backups.clear()
         self._returns.clear()
+        if self._long:
+            self._long.reset()
         self._awaits_new_weights = not self._weights_are_fixed
-
-
-def _traits(position: int, tier: Tier, ram: Ram) -> TierTraits:
-    settings = tier.settings
-    return TierTraits(
-        position,
-        storage.label(position, tier),
-        settings.reads,
-        settings.writes,
-        settings.locality,
-        span_chunks(ram.layout, tier.record_tokens),
-        tier.record_tokens > 0,
-        settings.enable_kv_events,
-    )

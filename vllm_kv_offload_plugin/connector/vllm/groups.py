@@ -62,6 +62,7 @@ def describe_model(
             if has_events
         ),
         kv_cache_config.hash_block_size,
+        vllm_config.model_config.max_model_len,
         finest_stop if _has_mamba(groups) else 0,
         _has_tails(kv_cache_config, groups, chunk_tokens),
         settings.offload_prompt_only or has_gap,

@@ -25,6 +25,7 @@ _LINGER_POLLS = 16
 class _Running:
     request_id: str | None
     """The request that waits for a load."""
+    is_load: bool
     size: int
     deadline: float
 
@@ -81,13 +82,13 @@ class WorkerHalf:
         self._reports.append(Report(POOL_JOB, JobEnd.DONE))
 
     def start_loads(self, orders: Orders) -> None:
-        for job_id, request_id, copies in orders.loads:
+        for job_id, request_id, copies, is_in_step in orders.loads:
             if copies is None:
                 self._report(Report(job_id, JobEnd.FAILED), request_id)
-            elif request_id is None:
+            elif is_in_step:
                 self._load_in_step(job_id, copies)
             else:
-                self._start(job_id, copies, request_id)
+                self._start(job_id, copies, request_id, is_load=True)
 
     def _load_in_step(self, job_id: int, copies: Sequence[Copy]) -> None:
         """This must not fail: vLLM's GPU runner can't take back a step that has read bad KV."""
@@ -117,23 +118,25 @@ class WorkerHalf:
 
     def start_stores(self, orders: Orders) -> None:
         for job_id, copies in orders.stores:
-            self._start(job_id, copies if self._share.stores else [], None)
+            self._start(job_id, copies if self._share.stores else [], None, is_load=False)
 
     def linger(self) -> None:
         """Give the jobs that requests wait for a few milliseconds to end within this step."""
         for _ in range(_LINGER_POLLS):
             self._collect()
-            is_loading = any(job.request_id is not None for job in self._running.values())
+            is_loading = any(job.is_load for job in self._running.values())
             if self._ended_loads or not (is_loading or (self._tiers and self._tiers.is_awaited)):
                 return
             time.sleep(_LINGER_POLL_S)
 
-    def _start(self, job_id: int, copies: Sequence[Copy], request_id: str | None) -> None:
+    def _start(
+        self, job_id: int, copies: Sequence[Copy], request_id: str | None, *, is_load: bool
+    ) -> None:
         if not (copies := self._own(copies)):
             self._report(Report(job_id, JobEnd.DONE), request_id)
             return
         assert self._handler is not None
-        submit = self._handler.store if request_id is None else self._handler.load
+        submit = self._handler.load if is_load else self._handler.store
         try:
             submit(job_id, copies)
         except Exception as error:  # A failed copy is a miss, whatever the cause.
@@ -141,7 +144,7 @@ class WorkerHalf:
             self._report(Report(job_id, JobEnd.FAILED), request_id)
             return
         deadline = self._clock() + self._timeout_s
-        self._running[job_id] = _Running(request_id, self._size(copies), deadline)
+        self._running[job_id] = _Running(request_id, is_load, self._size(copies), deadline)
 
     def _report(self, report: Report, request_id: str | None) -> None:
         self._reports.append(report)

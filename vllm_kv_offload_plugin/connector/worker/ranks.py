@@ -50,10 +50,11 @@ def claim_share(
     layout: KVLayout,
     pages: DevicePages,
     budget: int,
+    tier_bytes: int = 0,
     *,
     defers: bool = False,
 ) -> Share:
-    """Every worker calls this."""
+    """Every worker calls this. `tier_bytes` is what tiers may take of the host's memory."""
     host, block_bytes = socket.gethostname(), pages.block_bytes
     workers: list[_Worker] = peers.gather(_Worker(host, block_bytes, peers.equal_ranks))
     owners, shared_fd = _share_pools(peers, workers)
@@ -65,7 +66,9 @@ def claim_share(
             size for owner, size in frame_bytes.items() if workers[owner].host == host
         )
         local_ranks = sum(worker.host == host for worker in workers)
-        check_host_memory(plan.frame_count * local_bytes, local_ranks, peers.local_replicas)
+        check_host_memory(
+            plan.frame_count * local_bytes, local_ranks, peers.local_replicas, tier_bytes
+        )
     except ValueError:
         if shared_fd is not None:
             os.close(shared_fd)

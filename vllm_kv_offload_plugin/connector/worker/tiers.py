@@ -10,8 +10,7 @@ from ...jobs import JobEnd, Report
 from ...storage.access import TierAccess
 from ...storage.adapters import AdapterFingerprints
 from ...storage.format.catalog import Catalog, Namespace
-from ...storage.format.grid import span_chunks
-from ...storage.mover import Mover
+from ...storage.pool_bytes import PoolBytes
 from ...storage.runner import Ending, TierRunner
 from ...storage.tier import Tier
 from ...storage.work import Holdings, Lane, Progress
@@ -27,14 +26,16 @@ class TierWorker:
         self,
         tiers: Sequence[Tier],
         layout: KVLayout,
-        mover: Mover,
+        pool: PoolBytes,
+        chunk_bytes: int,
         identify: Callable[[], Namespace | None],
         settings: Settings,
         clock: Callable[[], float],
     ) -> None:
         self._layout = layout
-        self._mover = mover
-        self._groups = [group for group, size in enumerate(mover.block_bytes) if size]
+        self._pool = pool
+        self._chunk_bytes = chunk_bytes
+        self._groups = [group for group, size in enumerate(pool.block_bytes) if size]
         self._identify = identify
         self._settings = settings
         self._clock = clock
@@ -76,9 +77,8 @@ class TierWorker:
         if adapter is None:  # Its files have changed, so it has no keys.
             order.task.give_up(progress)
             return None
-        span = span_chunks(self._layout, tier.record_tokens)
-        catalog = Catalog(self._layout, span, namespace, adapter, order.keys)
-        return order.task.run(TierAccess(tier, catalog, self._mover, progress, go_on))
+        catalog = Catalog(self._layout, tier, self._chunk_bytes, namespace, adapter, order.keys)
+        return order.task.run(TierAccess(tier, catalog, self._pool, progress, go_on))
 
     @property
     def is_awaited(self) -> bool:

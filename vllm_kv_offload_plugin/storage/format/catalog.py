@@ -5,13 +5,19 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from ...cache.groups import KVLayout
 from ...cache.keys import Keys
-from .grid import record_blocks_of
+from ..tier import Buffer, Tier
+from . import pack, record
+from .grid import pack_chunks, record_blocks_of, span_chunks
+from .index import ID_BYTES
 from .labels import MODEL_BYTES
-from .record import FORMAT_VERSION, KEY_BYTES
+from .record import KEY_BYTES
 
 _PLACE = struct.Struct("<IIQQ")
+_DEPTH = struct.Struct(">I")
 
 
 class Namespace(NamedTuple):
@@ -31,15 +37,23 @@ class Entry(NamedTuple):
 
 
 class Catalog:
-    """Records lie on a grid of `span` chunks. Only the first and last of an extent are shorter."""
+    """Plain records lie on a grid of `span` chunks, and packs on one of `pack_chunks`."""
 
     def __init__(
-        self, layout: KVLayout, span: int, namespace: Namespace, adapter: bytes, keys: Keys
+        self,
+        layout: KVLayout,
+        tier: Tier,
+        chunk_bytes: int,
+        namespace: Namespace,
+        adapter: bytes,
+        keys: Keys,
     ) -> None:
+        """`chunk_bytes` is the most that a chunk of one group of full attention has on any rank."""
         self.layout = layout
-        self.span = span
+        self.span = span_chunks(layout, tier)
+        self.pack_chunks = pack_chunks(layout, tier, chunk_bytes)
         self.namespace = namespace
-        self._keys = keys
+        self.keys = keys
         self._prefix = namespace.model[:MODEL_BYTES]
         self._hash = hashlib.sha256(namespace.model + namespace.shard + adapter)
 
@@ -53,15 +67,37 @@ class Catalog:
         """The records of `extent`, which ends on a chunk, that hold any of the `wanted` blocks."""
         per_chunk = self.chunk_blocks(group)
         for blocks in record_blocks_of(extent, wanted, self.record_blocks(group)):
-            last_key = self._keys[blocks.stop // per_chunk - 1]
+            last_key = self.keys[blocks.stop // per_chunk - 1]
             yield Entry(group, blocks, self.key(group, blocks.start, blocks.stop, last_key))
 
     def key(self, group: int, start: int, stop: int, last_key: bytes) -> bytes:
         """Of the record of a group's blocks `start` to `stop`, whose last chunk has `last_key`."""
         digest = self._hash.copy()
-        digest.update(_PLACE.pack(FORMAT_VERSION, group, start, stop))
+        digest.update(_PLACE.pack(record.VERSION, group, start, stop))
         digest.update(last_key)
         return self._prefix + digest.digest()[: KEY_BYTES - MODEL_BYTES]
+
+    @property
+    def chunks(self) -> int:
+        return len(self.keys)
+
+    def ids(self, chunks: range) -> Buffer:
+        """A row for each of these chunks that the request has."""
+        keys = np.frombuffer(self.keys.between(chunks.start, chunks.stop), np.uint8)
+        return keys.reshape(-1, self.keys.width)[:, :ID_BYTES]
+
+    def pack_key(self, group: int, chunks: range, last_id: Buffer) -> bytes:
+        return self._deep_key(b"pack", group, chunks.start, chunks.stop, last_id)
+
+    def index_key(self, group: int, chunk: int) -> bytes:
+        """Of the pack that begins at this chunk."""
+        first_id = self.ids(range(chunk, chunk + 1))[0]
+        return self._deep_key(b"index", group, chunk, self.pack_chunks, first_id)
+
+    def _deep_key(self, kind: bytes, group: int, start: int, size: int, chunk_id: Buffer) -> bytes:
+        digest = self._hash.copy()
+        digest.update(_PLACE.pack(pack.VERSION, group, start, size) + kind + chunk_id.tobytes())
+        return (self._prefix + _DEPTH.pack(start) + digest.digest())[:KEY_BYTES]
 
     def needed_entries(self, group: int, end_chunk: int, request_tokens: int) -> list[Entry]:
         """The records that a window or state needs for a request to resume at `end_chunk`."""
@@ -76,3 +112,10 @@ class Catalog:
     def _needs(self, group: int, end_chunk: int, request_tokens: int) -> tuple[range, range]:
         needed, end = self.layout.groups[group].needed_blocks, end_chunk * self.layout.chunk_tokens
         return needed(end), needed(end, request_tokens)
+
+
+DEPTH_IN_KEY = slice(MODEL_BYTES, MODEL_BYTES + _DEPTH.size)
+"""Where the key of a pack or an index has its first chunk's number, big-endian.
+
+Of records whose times of use can't be told apart, the deepest should be evicted first.
+"""

@@ -1,32 +1,48 @@
 """A small record for each model, which tells `kv-offload ls` whose the other records are."""
 
+import time
+
 import numpy as np
 
 from ..tier import Record, Tier
-from . import record
+from . import pack, record
 
 MODEL_BYTES = 8
 """Every key starts with this much of its model's digest."""
 _TEXT_BYTES = 448
+_REMEMBER_S = 10
 
 
-def label_key(model: bytes) -> bytes:
-    return model[:MODEL_BYTES].ljust(record.KEY_BYTES, b"\0")
+def label_keys(model: bytes) -> tuple[bytes, bytes]:
+    """The one that we write, and the one that engines of format version 1 write."""
+    old = model[:MODEL_BYTES].ljust(record.KEY_BYTES, b"\0")
+    return old[:-1] + bytes([pack.VERSION]), old
 
 
 def write_label(tier: Tier, model: bytes, text: str, used_ns: int) -> None:
     """It is as recently used as the model's newest record, and so evicted after it."""
-    key = label_key(model)
+    key = label_keys(model)[0]
     if not tier.refresh([Record(key, (), used_ns)])[0]:
         payload = np.frombuffer(text.encode()[-_TEXT_BYTES:].ljust(_TEXT_BYTES), np.uint8)
         tier.write([Record(key, record.seal(key, [payload]), used_ns)])
 
 
 def read_label(tier: Tier, model: bytes) -> str | None:
-    key = label_key(model)
-    buffers = record.blank([np.zeros(_TEXT_BYTES, np.uint8)])
-    (size,) = tier.read([Record(key, buffers)])
-    if size is None or not record.is_intact(key, buffers, size):
-        return None
-    # Whoever shares the tier wrote it, and it is about to reach a terminal.
-    return "".join(filter(str.isprintable, buffers[0].tobytes().decode(errors="replace"))).strip()
+    for key in label_keys(model):
+        buffers = record.blank([np.zeros(_TEXT_BYTES, np.uint8)])
+        (size,) = tier.read([Record(key, buffers)])
+        if size is not None and record.is_intact(key, buffers, size):
+            # Whoever shares the tier wrote it, and it is about to reach a terminal.
+            text = buffers[0].tobytes().decode(errors="replace")
+            return "".join(filter(str.isprintable, text)).strip()
+    return None
+
+
+def has_version_1(tier: Tier, model: bytes) -> bool:
+    """Whether an engine of format version 1 has stored this model here, as of a moment ago."""
+    key, now = label_keys(model)[1], time.monotonic()
+    asked_for, until, answer = tier._version_1_label
+    if asked_for != key or until < now:
+        answer = tier.contains([key])[0]
+        tier._version_1_label = key, now + _REMEMBER_S, answer
+    return answer

@@ -1,4 +1,4 @@
-"""The stored format: the KV bytes, then a trailer that proves them. See docs/storage.md.
+"""A plain record: its bytes, then a trailer that proves them. See docs/storage.md.
 
 The trailer comes last so that the KV starts on a page, as O_DIRECT needs.
 """
@@ -11,16 +11,16 @@ import xxhash
 
 from ..tier import Buffer
 
-FORMAT_VERSION = 1
+VERSION = 1
 KEY_BYTES = 32
 
-_MAGIC = b"KVOR"
+MAGIC = b"KVOR"
 _FIELDS = struct.Struct(f"<4sI{KEY_BYTES}sQ")  # Magic, version, key, length of the KV.
 TRAILER_BYTES = _FIELDS.size + 16
 
 
-def _trailer(key: bytes, payload: Sequence[Buffer]) -> bytes:
-    fields = _FIELDS.pack(_MAGIC, FORMAT_VERSION, key, sum(map(len, payload)))
+def _trailer(key: bytes, payload: Sequence[Buffer], version: int) -> bytes:
+    fields = _FIELDS.pack(MAGIC, version, key, sum(map(len, payload)))
     checksum = xxhash.xxh3_128()
     for buffer in payload:
         checksum.update(buffer.data)
@@ -28,9 +28,9 @@ def _trailer(key: bytes, payload: Sequence[Buffer]) -> bytes:
     return fields + checksum.digest()
 
 
-def seal(key: bytes, payload: Sequence[Buffer]) -> list[Buffer]:
+def seal(key: bytes, payload: Sequence[Buffer], version: int = VERSION) -> list[Buffer]:
     """The buffers to store."""
-    return [*payload, np.frombuffer(_trailer(key, payload), dtype=np.uint8)]
+    return [*payload, np.frombuffer(_trailer(key, payload, version), dtype=np.uint8)]
 
 
 def blank(payload: Sequence[Buffer]) -> list[Buffer]:
@@ -38,8 +38,10 @@ def blank(payload: Sequence[Buffer]) -> list[Buffer]:
     return [*payload, np.zeros(TRAILER_BYTES, dtype=np.uint8)]
 
 
-def is_intact(key: bytes, buffers: Sequence[Buffer], stored_size: int) -> bool:
+def is_intact(
+    key: bytes, buffers: Sequence[Buffer], stored_size: int, version: int = VERSION
+) -> bool:
     """Nothing stored is parsed: the trailer must equal the one that `seal` would write."""
     return stored_size == sum(map(len, buffers)) and (
-        buffers[-1].tobytes() == _trailer(key, buffers[:-1])
+        buffers[-1].tobytes() == _trailer(key, buffers[:-1], version)
     )

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..tier import Buffer, Record
-from .folder import BLOCK_BYTES, Folder
+from .folder import BLOCK_BYTES, GONE, Folder
 
 _MOST_VECTORS = 1000  # The kernel takes 1,024 at once.
 
@@ -21,30 +21,27 @@ class Files:
         self.direct = os.O_DIRECT
         self._local = threading.local()
 
-    def read(self, path: str, record: Record) -> int | None:
-        """Returns the bytes read, which equal the record's size only if the file's size does."""
+    def read(self, path: str, record: Record, *, to_end: bool) -> int | None:
+        """Returns the bytes read. With `to_end`, a file that is too long gives more than fit."""
         try:
-            fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | self.direct)
-        except FileNotFoundError:
-            return None
+            return self._read(path, record, to_end)
         except OSError as error:
-            self._give_up_direct(error)
-            return self.read(path, record)
-        try:
-            in_place, rest = _split(record)
-            # The scratch is longer than the rest, so that a file that is too long shows.
-            rest_size = rest.size
-            scratch = self._scratch(rest_size + 1)
-            size = os.preadv(fd, [b.data for b in (*in_place, scratch)], 0)
-        except OSError as error:
+            if error.errno in GONE:
+                return None
             if error.errno in (errno.EBADMSG, errno.EUCLEAN):  # The file system's own checksum.
                 return 0
             self._give_up_direct(error)
-            return self.read(path, record)
+            return self.read(path, record, to_end=to_end)
+
+    def _read(self, path: str, record: Record, to_end: bool) -> int:
+        in_place, rest = _split(record)
+        scratch = self._scratch(rest.size + to_end)
+        fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | self.direct)
+        try:
+            size = os.preadv(fd, [b.data for b in (*in_place, scratch)], 0)
         finally:
             os.close(fd)
-        if size == record.size:
-            rest.fill(scratch[:rest_size])
+        rest.fill(scratch[: rest.size])
         return size
 
     def write(self, path: str, record: Record) -> os.stat_result:

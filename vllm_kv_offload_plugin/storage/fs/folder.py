@@ -1,15 +1,29 @@
 """The names and permissions of this plugin's files. No other file is counted or deleted."""
 
+import errno
 import os
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+import psutil
 
 from ..tier import key_named
 
 FOLDER_NAME = "kv-offload-v1"
 SHARDS = 64
 BLOCK_BYTES = 4096
+GONE = (errno.ENOENT, errno.ESTALE)
+"""A network file system gives the second for a file that another host has deleted."""
+
+
+@contextmanager
+def unless_gone() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in GONE:
+            raise
 
 
 class Folder:
@@ -42,8 +56,14 @@ class Folder:
             for entry in entries:
                 key = entry.name.endswith(".kv") and key_named(entry.name[:-3])
                 if key and shard_of(key) == shard and entry.is_file(follow_symlinks=False):
-                    with suppress(FileNotFoundError):
+                    with unless_gone():
                         yield key, entry.stat(follow_symlinks=False)
+
+    def is_in_memory(self) -> bool:
+        path = self.path.resolve()
+        mounts = [m for m in psutil.disk_partitions(all=True) if path.is_relative_to(m.mountpoint)]
+        deepest = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
+        return deepest is not None and deepest.fstype in ("tmpfs", "ramfs")
 
     def record(self, key: bytes) -> str:
         return f"{self.shards[shard_of(key)]}/{key.hex()}.kv"

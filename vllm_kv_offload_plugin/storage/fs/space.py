@@ -13,11 +13,13 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .folder import BLOCK_BYTES, SHARDS, Folder, shard_of
+from ..format.catalog import DEPTH_IN_KEY
+from .folder import BLOCK_BYTES, GONE, SHARDS, Folder, shard_of, unless_gone
 from .ledger import UNKNOWN, Ledger, locked
 
 # A record's share of its directory, which grows in steps between scans.
@@ -26,9 +28,24 @@ _ENTRY_BYTES = 128
 _FIXED_BYTES = 16 * BLOCK_BYTES
 _RESCAN_AFTER_S = 3600
 _CLOCK_SKEW_NS = 60 * 10**9
+_SECOND_NS = 10**9
 _MOST_VICTIMS = 1 << 20
 _VICTIM = np.dtype([("used_ns", np.int64), ("key", np.uint8, 32)])
 _TEMPORARY_NAME = re.compile(r"(?P<owner>[0-9a-f]{16})\.(?:(?P<size>\d+)\.claim|\d+\.part)")
+
+
+class Age(NamedTuple):
+    used_ns: int
+    key: bytes
+
+    def goes_before(self, other: "Age") -> bool:
+        """A time in whole seconds may have been rounded down by the file system."""
+        if (
+            not self.used_ns % _SECOND_NS
+            and self.used_ns // _SECOND_NS == other.used_ns // _SECOND_NS
+        ):
+            return self.key[DEPTH_IN_KEY] > other.key[DEPTH_IN_KEY]
+        return self.used_ns <= other.used_ns
 
 
 def footprint(size: int, blocks: int = 0) -> int:
@@ -53,7 +70,7 @@ class Space:
             return is_due or sum(opened.ledger.used) + _FIXED_BYTES > self.max_bytes
 
     @contextmanager
-    def claim(self, size: int, used_ns: int) -> Iterator[str | None]:
+    def claim(self, size: int, newcomer: Age) -> Iterator[str | None]:
         """Make room, and yield a stem for temporary files. None if only newer records could go.
 
         The claim is a locked file whose name holds its size, so it ends with its process.
@@ -63,7 +80,7 @@ class Space:
         try:
             for _ in range(3):
                 with locked(self._folder) as opened:
-                    has_room = self._evict(opened.ledger, size, used_ns)
+                    has_room = self._evict(opened.ledger, size, newcomer)
                     if has_room:
                         fd = self._folder.create_file(path, os.O_RDWR | os.O_EXCL)
                         fcntl.flock(fd, fcntl.LOCK_EX)
@@ -102,26 +119,42 @@ class Space:
             if if_used_ns is not None and _used_ns(status) != if_used_ns:
                 return 0
             os.unlink(path)
-        except FileNotFoundError:
+        except OSError as error:
+            if error.errno not in GONE:
+                raise
             return 0
         size = footprint(status.st_size, status.st_blocks)
         ledger.remove(shard_of(key), size)
         return size
 
-    def _evict(self, ledger: Ledger, size: int, used_ns: int) -> bool | None:
+    def _evict(self, ledger: Ledger, size: int, newcomer: Age) -> bool | None:
         """Whether there is now room for `size` more, or None if only a scan can tell."""
         if UNKNOWN in ledger.used:
             return None
         excess = sum(ledger.used) + _FIXED_BYTES + self._claimed_bytes() + size - self.max_bytes
-        while excess > 0:
+        return self._remove_oldest(ledger, excess, 0, newcomer)
+
+    def _remove_oldest(self, ledger: Ledger, size: int, files: int, newcomer: Age) -> bool | None:
+        while size > 0 or files > 0:
             if not len(self._victims):
                 return None
-            victim_used_ns, key = self._victims[0].item()
-            if victim_used_ns > used_ns:
+            used_ns, key = self._victims[0].item()
+            if not Age(used_ns, key.tobytes()).goes_before(newcomer):
                 return False
             self._victims = self._victims[1:]
-            excess -= self._remove(ledger, key.tobytes(), victim_used_ns)
+            freed = self._remove(ledger, key.tobytes(), used_ns)
+            size, files = size - freed, files - bool(freed)
         return True
+
+    def give_up(self, size: int, files: int, newcomer: Age) -> bool:
+        """The file system is full below our bound. Returns whether older records made room."""
+        for _ in range(2):
+            with locked(self._folder) as opened:
+                has_room = self._remove_oldest(opened.ledger, size, files, newcomer)
+            if has_room is not None:
+                return has_room
+            self.scan()
+        return False
 
     def _claimed_bytes(self) -> int:
         """Sum the living writers' claims, and delete the files of all others."""
@@ -132,7 +165,7 @@ class Space:
         }
         for match in names:
             if match["owner"] not in claims:
-                with suppress(FileNotFoundError):
+                with unless_gone():
                     os.unlink(f"{tmp}/{match[0]}")
         return sum(claims.values())
 
@@ -181,18 +214,18 @@ def _used_ns(status: os.stat_result) -> int:
 
 def _oldest(parts: Sequence[NDArray[np.void]]) -> NDArray[np.void]:
     victims = np.concatenate(parts)
-    return victims[np.argsort(victims["used_ns"])[:_MOST_VICTIMS]]
+    depths = victims["key"][:, DEPTH_IN_KEY].copy().view(">u4").ravel().astype(np.int64)
+    order: NDArray[np.intp] = np.lexsort((-depths, victims["used_ns"]))
+    return victims[order[:_MOST_VICTIMS]]
 
 
 def _is_held(path: str) -> bool:
-    try:
+    with unless_gone():
         fd = os.open(path, os.O_RDWR)
-    except FileNotFoundError:
-        return False
-    try:
-        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    finally:
-        os.close(fd)
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        finally:
+            os.close(fd)
     return False

@@ -2,6 +2,8 @@
 
 import errno
 import os
+import shutil
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -15,14 +17,18 @@ from ...sizes import format_size
 from ..threads import Threads
 from ..tier import Listing, Record, Tier, TierSettings
 from .files import Files
-from .folder import SHARDS, Folder
+from .folder import GONE, SHARDS, Folder, unless_gone
 from .ledger import UNKNOWN, locked
-from .space import Space, footprint
+from .space import Age, Space, footprint
 
 _SMALLEST_BOUND = 1 << 20
 _DEFAULT_SHARE = 0.5
 # One claim takes at most this share of the bound, so that several writers fit.
 _CLAIM_SHARE = 1 / 32
+_FULL = (errno.ENOSPC, errno.EDQUOT)
+# Other programs, and our other writers, may take the room that was made.
+_TRIES_WHEN_FULL = 3
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 _WRONG_PATH = (errno.EACCES, errno.EPERM, errno.ENOTDIR, errno.EEXIST, errno.EROFS, errno.ENOENT)
 
 
@@ -63,6 +69,12 @@ class FsTier(Tier):
         try:
             self._prepared()
         except OSError as error:
+            if error.errno in _NO_LOCKS:
+                raise ConfigError(
+                    f"The fs tier needs flock, which root_dir {self.settings.root_dir!r} lacks: "
+                    f"{error}. Mount it with locks (on Lustre, -o flock), or set "
+                    '"access_mode": "read".'
+                ) from None
             if error.errno not in _WRONG_PATH:
                 raise
             raise ConfigError(
@@ -91,33 +103,57 @@ class FsTier(Tier):
         )
         return bound
 
+    def _host_bytes(self) -> int:
+        if not (self.settings.writes and self._folder.is_in_memory()):
+            return 0
+        nearest = next(path for path in self._folder.path.parents if path.exists())
+        volume = shutil.disk_usage(nearest).total or sys.maxsize  # ramfs has no size.
+        return min(self.settings.max_bytes or int(volume * _DEFAULT_SHARE), volume)
+
     def contains(self, keys: Sequence[bytes]) -> list[bool]:
         return [os.access(self._folder.record(key), os.F_OK) for key in keys]
 
     def refresh(self, records: Sequence[Record]) -> list[bool]:
-        return [_touch(self._folder.record(record.key), record.used_ns) for record in records]
+        # Last first, so that a prefix is not older than its tail where we may only set "now".
+        return [_touch(self._folder.record(r.key), r.used_ns) for r in reversed(records)][::-1]
 
     def read(self, records: Sequence[Record]) -> list[int | None]:
-        return [self._files.read(self._folder.record(record.key), record) for record in records]
+        return [self._files.read(self._folder.record(r.key), r, to_end=True) for r in records]
+
+    def read_start(self, record: Record, size: int) -> bool:
+        return self._files.read(self._folder.record(record.key), record, to_end=False) is not None
 
     def write(self, records: Sequence[Record]) -> int:
         try:
             return self._write(records)
-        except FileNotFoundError:  # Someone has emptied the folder.
-            self._folder.create()
+        except OSError as error:
+            if error.errno not in GONE:
+                raise
+            self._folder.create()  # Someone has emptied the folder.
             return self._write(records)
 
     def _write(self, records: Sequence[Record]) -> int:
         space, written = self._prepared(), 0
         for batch, size in _batches(records, space.max_bytes * _CLAIM_SHARE):
-            if size > space.max_bytes // 2:
+            if size > space.max_bytes // 2 or not self._write_batch(space, batch, size):
                 break
-            with space.claim(size, batch[0].used_ns) as stem:
-                if stem is None:
-                    break
-                self._write_claimed(space, stem, batch)
             written += len(batch)
         return written
+
+    def _write_batch(self, space: Space, batch: Sequence[Record], size: int) -> bool:
+        age = Age(batch[0].used_ns, batch[0].key)
+        for _ in range(_TRIES_WHEN_FULL):
+            try:
+                with space.claim(size, age) as stem:
+                    if stem is not None:
+                        self._write_claimed(space, stem, batch)
+                    return stem is not None
+            except OSError as error:
+                if error.errno not in _FULL or next(self.scan(), None) is None:
+                    raise  # With nothing of ours to evict, the operator must hear of it.
+            if not space.give_up(size, len(batch) + 1, age):  # The claim is a file too.
+                break
+        return False
 
     def _write_claimed(self, space: Space, stem: str, records: Sequence[Record]) -> None:
         paths = [f"{stem}.{number}.part" for number in range(len(records))]
@@ -133,12 +169,12 @@ class FsTier(Tier):
                     os.unlink(path)
 
     def delete(self, keys: Sequence[bytes]) -> None:
-        with suppress(FileNotFoundError):  # No folder, so no record either.
+        with unless_gone():  # No folder, so no record either.
             Space(self._folder, max_bytes=0).delete(keys)
 
     def scan(self) -> Iterator[Listing]:
         for shard in range(SHARDS):
-            with suppress(FileNotFoundError):
+            with unless_gone():
                 for key, status in self._folder.records_in(shard):
                     yield Listing(key, status.st_size, status.st_mtime_ns)
 
@@ -158,18 +194,18 @@ def _check(space: Space) -> None:
     """In the background at start: correct the ledger, and obey a bound that has been lowered."""
     with suppress(OSError):  # The first write meets the same error, and reports it.
         space.scan()
-        with space.claim(0, used_ns=1 << 62):
+        with space.claim(0, Age(1 << 62, b"")):
             pass
 
 
 def _touch(path: str, used_ns: int) -> bool:
-    try:
-        os.utime(path, ns=(used_ns, used_ns))
-    except FileNotFoundError:
-        return False
-    except PermissionError:  # Only a file's owner may choose its time.
-        os.utime(path)
-    return True
+    with unless_gone():
+        try:
+            os.utime(path, ns=(used_ns, used_ns))
+        except PermissionError:  # Only a file's owner may choose its time.
+            os.utime(path)
+        return True
+    return False
 
 
 def _batches(records: Sequence[Record], most: float) -> Iterator[tuple[list[Record], int]]:

@@ -2,8 +2,8 @@
 
 import os
 import re
-import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any, Literal
@@ -12,13 +12,15 @@ from urllib.parse import unquote, unquote_plus, urlsplit
 import numpy as np
 from pydantic import Field, SecretStr, field_validator
 
-from ..config import ConfigError, Count
-from .health import describe
-from .tier import Listing, Record, Tier, TierSettings, key_named, require_extra
+from ...config import ConfigError, Count
+from ..health import describe
+from ..tier import Listing, Record, Tier, TierSettings, key_named, require_extra
+from .replies import REFUSED, receive
+from .servers import Servers, pool_for
 
 _SCHEMES = ("valkey", "valkeys", "redis", "rediss", "unix")
-_CONNECT_TIMEOUT_S = 2.0
-_REPLY_TIMEOUT_S = 10.0
+# For a server that evicts only keys which expire.
+_LONG_TTL_S = 365 * 86_400
 _SCAN_BATCH = 1000
 
 
@@ -50,13 +52,14 @@ class ValkeySettings(TierSettings):
 class ValkeyTier(Tier):
     Settings = ValkeySettings
     settings: ValkeySettings
+    # Larger than on a disk, so that large chunks too fill most of the server's size classes.
+    _pack_bytes = 8 << 20
 
     def __init__(self, settings: ValkeySettings) -> None:
         super().__init__(settings)
         require_extra("valkey", "valkey")
         self._prefix = settings.key_prefix.encode()
-        self._lock = threading.Lock()
-        self._client: Any = None
+        self._servers = Servers(settings.url.get_secret_value(), self._password)
 
     @property
     def _password(self) -> str | None:
@@ -75,7 +78,10 @@ class ValkeyTier(Tier):
         if self.settings.password_env and self._password is None:
             raise ConfigError(f"password_env names {self.settings.password_env}, which is not set.")
         try:
-            self._connect()
+            with self._servers.client():
+                pass
+        except ConfigError:
+            raise
         except (exceptions.ValkeyError, TypeError, ValueError) as error:
             refused = isinstance(error, exceptions.AuthenticationError) or not isinstance(
                 error, exceptions.ConnectionError | exceptions.TimeoutError
@@ -87,30 +93,20 @@ class ValkeyTier(Tier):
                 ) from None
             raise
 
-    def _connect(self) -> Any:
-        from valkey import Valkey, ValkeyCluster
-
-        with self._lock:
-            if self._client is None:
-                url = self.settings.url.get_secret_value()
-                options: dict[str, Any] = {
-                    "socket_connect_timeout": _CONNECT_TIMEOUT_S,
-                    "socket_timeout": _REPLY_TIMEOUT_S,
-                    "password": self._password,
-                }
-                client: Any = Valkey.from_url(url, **options)
-                if client.info("cluster").get("cluster_enabled"):
-                    client.close()
-                    client = ValkeyCluster.from_url(url, require_full_coverage=False, **options)
-                self._client = client
-            return self._client
-
     def _each(self, items: Sequence[Any], queue: Callable[[Any, Any], object]) -> list[Any]:
         """One round trip to each server."""
-        pipeline = self._connect().pipeline(transaction=False)
-        for item in items:
-            queue(pipeline, item)
-        return list(pipeline.execute())
+        with self._servers.client() as client:
+            pipeline = client.pipeline(transaction=False)
+            for item in items:
+                queue(pipeline, item)
+            return list(pipeline.execute())
+
+    @property
+    def _ttl_s(self) -> int | None:
+        """Known only once there is a client."""
+        return self.settings.ttl_s or (
+            _LONG_TTL_S if self._servers.evicts_only_expiring_keys else None
+        )
 
     def _name(self, key: bytes) -> bytes:
         return self._prefix + key.hex().encode()
@@ -119,32 +115,45 @@ class ValkeyTier(Tier):
         return list(map(bool, self._each(keys, lambda p, key: p.exists(self._name(key)))))
 
     def refresh(self, records: Sequence[Record]) -> list[bool]:
-        ttl = self.settings.ttl_s
-
         def use(pipeline: Any, record: Record) -> None:
-            command = (
-                ("EXPIRE", self._name(record.key), ttl)
-                if ttl
-                else ("TOUCH", self._name(record.key))
-            )
-            pipeline.execute_command(*command)
+            name, ttl = self._name(record.key), self._ttl_s
+            pipeline.execute_command(*(("EXPIRE", name, ttl) if ttl else ("TOUCH", name)))
 
         # Last first, so that a prefix is never older than its tail.
         return list(map(bool, self._each(records[::-1], use)))[::-1]
 
     def read(self, records: Sequence[Record]) -> list[int | None]:
-        # One byte more than is expected shows a longer value, without fetching all of it.
-        values = self._each(records, lambda p, r: p.getrange(self._name(r.key), 0, r.size))
-        return [
-            r.fill(v) if v else self._empty_size(r) for r, v in zip(records, values, strict=True)
-        ]
+        # GETRANGE would copy each value in the server, which a full one makes room for by evicting.
+        return self._receive([("GET", self._name(record.key)) for record in records], records)
 
-    def _empty_size(self, record: Record) -> int | None:
-        return 0 if self.contains([record.key])[0] else None
+    def read_start(self, record: Record, size: int) -> bool:
+        if record.size > size // 2:
+            return self.read([record])[0] is not None
+        command = "GETRANGE", self._name(record.key), 0, record.size - 1
+        return bool(self._receive([command], [record])[0]) or self.contains([record.key])[0]
+
+    def _receive(
+        self, commands: Sequence[tuple[Any, ...]], records: Sequence[Record]
+    ) -> list[int | None]:
+        sizes: dict[int, int | None] = {}
+        with self._servers.client() as client:
+            by_server = defaultdict(list)
+            for n, command in enumerate(commands):
+                by_server[pool_for(client, command[1])].append(n)
+            for pool, own in by_server.items():
+                replies = receive(pool, [commands[n] for n in own], [records[n] for n in own])
+                sizes.update(zip(own, replies, strict=True))
+            for n in [n for n, size in sizes.items() if size == REFUSED]:
+                # The client follows a redirection, and raises any other error.
+                value = client.execute_command(*commands[n])
+                sizes[n] = None if value is None else _fill_start(records[n], value)
+        return [sizes[n] for n in range(len(records))]
 
     def write(self, records: Sequence[Record]) -> int:
-        ttl = self.settings.ttl_s
-        self._each(records[::-1], lambda p, r: p.set(self._name(r.key), _joined(r), ex=ttl))
+        def put(pipeline: Any, record: Record) -> None:
+            pipeline.set(self._name(record.key), _joined(record), ex=self._ttl_s, nx=True)
+
+        self._each(records[::-1], put)
         return len(records)
 
     def delete(self, keys: Sequence[bytes]) -> None:
@@ -152,20 +161,21 @@ class ValkeyTier(Tier):
 
     def scan(self) -> Iterator[Listing]:
         pattern = re.sub(rb"([*?\[\]\\])", rb"\\\1", self._prefix) + b"*"
-        names = self._connect().scan_iter(pattern, _SCAN_BATCH, _type="string")
+        with self._servers.client() as client:
+            names = client.scan_iter(pattern, _SCAN_BATCH, _type="string")
         seen: set[bytes] = set()  # A scan may name a key twice.
         while batch := list(islice(names, _SCAN_BATCH)):
             found = {key_named(name[len(self._prefix) :].decode("latin-1")) for name in batch}
             keys = [key for key in found if key and key not in seen]
             seen.update(keys)
-            yield from self._listings(keys)
+            yield from self._listings(client, keys)
 
     def exact_sizes(self, listings: Sequence[Listing]) -> list[int]:
         return self._each(listings, lambda p, listing: p.strlen(self._name(listing.key)))
 
-    def _listings(self, keys: Sequence[bytes]) -> Iterator[Listing]:
+    def _listings(self, client: Any, keys: Sequence[bytes]) -> Iterator[Listing]:
         """STRLEN and the like would count as a use. So the size is the server's, with overhead."""
-        pipeline = self._connect().pipeline(transaction=False)
+        pipeline = client.pipeline(transaction=False)
         for key in keys:
             pipeline.execute_command("MEMORY USAGE", self._name(key))
             pipeline.execute_command("OBJECT IDLETIME", self._name(key))
@@ -177,10 +187,14 @@ class ValkeyTier(Tier):
                 yield Listing(key, size, now - idle_s * 10**9 if isinstance(idle_s, int) else None)
 
     def close(self) -> None:
-        if self._client is not None:
-            self._client.close()
+        self._servers.close()
 
 
 def _joined(record: Record) -> memoryview:
     """numpy copies without the GIL, and the client sends a view without another copy."""
     return np.concatenate(record.buffers).data
+
+
+def _fill_start(record: Record, value: bytes) -> int:
+    record.fill(value[: record.size].ljust(record.size, b"\0"))
+    return len(value)

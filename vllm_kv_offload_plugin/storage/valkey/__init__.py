@@ -1,0 +1,5 @@
+"""A tier on Valkey or Redis."""
+
+from .tier import ValkeyTier
+
+__all__ = ["ValkeyTier"]
