@@ -8,6 +8,7 @@ import socket
 import subprocess
 import time
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from urllib.error import HTTPError
 from urllib.parse import urlencode, urlsplit
@@ -76,20 +77,39 @@ def valkey_server(folder, *options, port=None):
 
 
 @contextmanager
-def valkey_cluster(folder):
-    """Three primaries. Yields the first one's port."""
+def valkey_sentinel(folder):
+    port = free_port()
+    (folder / "sentinel.conf").write_text(f"bind 127.0.0.1\nport {port}\n")
+    with _running([program("valkey-server"), "sentinel.conf", "--sentinel"], folder, port):
+        yield port
+
+
+@contextmanager
+def valkey_cluster(folder, replica=False):
+    """Three primaries, and maybe a replica of the first. Yields the first one's port."""
     from valkey import Valkey
 
     with ExitStack() as stack:
-        buses, nodes = [free_port() for _ in range(3)], []
+        buses, nodes = [free_port() for _ in range(3 + replica)], []
         for number, bus in enumerate(buses):
             options = ("--cluster-enabled", "yes", "--cluster-port", bus)
+            options += ("--cluster-node-timeout", 3000, "--repl-diskless-sync-delay", 0) * replica
             port, _ = stack.enter_context(valkey_server(folder / str(number), *options))
             nodes.append((port, stack.enter_context(Valkey("127.0.0.1", port))))
-        for (_, node), slots in zip(nodes, [(0, 5000), (5001, 10000), (10001, 16383)], strict=True):
+        for (_, node), slots in zip(
+            nodes, [(0, 5000), (5001, 10000), (10001, 16383)], strict=False
+        ):
             node.execute_command("CLUSTER", "ADDSLOTSRANGE", *slots)
+        for _, node in nodes:
             node.execute_command("CLUSTER", "MEET", "127.0.0.1", nodes[0][0], buses[0])
         wait_until(lambda: all(n.cluster("info")["cluster_state"] == "ok" for _, n in nodes))
+        if replica:
+            first, last = nodes[0][1], nodes[-1][1]
+            last.execute_command("CLUSTER", "REPLICATE", first.execute_command("CLUSTER", "MYID"))
+            wait_until(lambda: last.info("replication").get("master_link_status") == "up")
+            slots = [partial(node.execute_command, "CLUSTER", "SLOTS") for _, node in nodes]
+            first.set("a key of slot 0 to 5000 {b}", "Replicas are listed once they have a write.")
+            wait_until(lambda: all(len(min(ask())) == 4 for ask in slots))
         yield nodes[0][0]
 
 

@@ -6,15 +6,17 @@ import threading
 import time
 from contextlib import ExitStack
 
+import numpy as np
 import pytest
 
 from vllm_kv_offload_plugin import Record
 from vllm_kv_offload_plugin.cli import main
 from vllm_kv_offload_plugin.storage.format import record
-from vllm_kv_offload_plugin.storage.format.labels import write_label
+from vllm_kv_offload_plugin.storage.format.labels import label_keys, write_label
 from vllm_kv_offload_plugin.testing.tiers import buffers, open_tier, read_back
 
 from ..servers import s3_server, valkey_cluster, valkey_server
+from ..storage.requests import NAMESPACE, Prompt
 
 OLD, NEW = b"old-one.", b"new-one."
 DAY_NS = 86_400 * 10**9
@@ -98,6 +100,20 @@ def test_list_verify_and_prune_by_model(cli, store):
     tier.write([stranger])
     assert cli("prune", name, "--max-bytes", "0")[0]["kept_records"] == 0
     assert tier.contains([*new, stranger.key]) == [False] * 3 + [str(name).startswith("s3:")]
+
+
+def test_verify_knows_packs_and_leaves_a_newer_format_alone(cli, store):
+    name, tier = store
+    write_label(tier, NAMESPACE.model, "model", time.time_ns())
+    Prompt(tier, range(20)).write()
+    Prompt(tier, ["old"] * 16).write_version_1()
+    tier.delete(label_keys(NAMESPACE.model)[1:])
+    keys = [NAMESPACE.model[:8] + os.urandom(24) for _ in range(2)]
+    head = np.frombuffer(b"KVOP\3\0\0\0", np.uint8)
+    newer = [record.seal(keys[0], buffers(100), version=3), [head, *buffers(100)]]
+    tier.write([Record(key, value, time.time_ns()) for key, value in zip(keys, newer, strict=True)])
+    (row,) = cli("verify", name, "--delete")
+    assert (row["bad"], row["newer_format"], tier.contains(keys)) == (0, 2, [True, True])
 
 
 def test_prune_by_age_and_size_takes_tails_first_and_corrects_the_ledger(cli, folder):

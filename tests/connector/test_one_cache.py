@@ -73,9 +73,9 @@ def test_ram_may_drop_what_a_running_request_has_loaded(start):
     cached(world, range(40))
     request = world.submit("long", ask(33, 24, 6))
     world.run_until(lambda: request.num_output_tokens == 2)
-    victims = world.halves[0]._ram._cache.index.victims
+    (lease,) = world.halves[0]._ram._cache.leases.values()
     assert world.hits[request] == 32
-    assert [run.resident for run in victims.offered if run.users] == [PROMPT_BLOCKS]
+    assert not any(run.resident for run in lease.tip.path())  # A spill has taken its room.
 
 
 @can_order

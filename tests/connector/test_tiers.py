@@ -44,12 +44,11 @@ def test_prompt_and_answer_come_back(start, groups, tokens, ranks):
     assert from_tiers(world, first) == 72
 
 
-def test_costly_tier_gets_a_record_for_each_span_and_few_round_trips(start):
+def test_prompt_takes_few_records_and_a_hit_ends_inside_one(start):
     world = start("full", tiers=[{"tokens": 64}])
     world.serve(ask(140))
-    assert len(world.stores[0]) == 3
-    assert calls(world, "contains") == [1, 7]  # The first span, and its seven shorter forms.
-    assert from_tiers(world, Script(text(100) + text(30, seed=1), 2)) == 64
+    assert len(world.stores[0]) == 2 * 3  # Each pack has an index.
+    assert from_tiers(world, Script(text(100) + text(30, seed=1), 2)) == 96
 
 
 def test_each_stretch_comes_from_the_fastest_tier_that_has_it(start):
@@ -58,9 +57,32 @@ def test_each_stretch_comes_from_the_fastest_tier_that_has_it(start):
     for key in list(world.stores[0])[6:]:
         del world.stores[0][key]
     assert from_tiers(world, ask(140)) == 136
-    assert tier_total(world, "read_bytes") == 6 * (64 + 64)
-    assert tier_total(world, "read_bytes", 2) == 13 * 64 + 4 * 64
+    assert [world.total(f"hit_tokens/{n}:SimulatedTier") for n in (1, 2)] == [48, 88]
     assert len(world.stores[0]) == 17
+
+
+@every_model
+@pytest.mark.parametrize("pack_chunks", [1, 4])
+def test_record_that_is_bad_in_one_tier_comes_from_the_next(start, groups, pack_chunks):
+    world = start(
+        *groups, tiers=[{}, {}], pack_chunks=pack_chunks, settings={"lookup_timeout_s": 1}
+    )
+    world.serve(ask(75))
+    for key, value in world.stores[0].items():
+        if value[:4] == b"KVOP" or groups == ("mamba",):
+            world.stores[0][key] = value[:-1] + bytes([value[-1] ^ 1])
+    assert from_tiers(world, ask(75)) == 72
+    assert tier_total(world, "bad_records") and world.total("hit_tokens/2:SimulatedTier")
+
+
+@pytest.mark.parametrize(("length", "steps", "hit"), [(40, 1, 0), (41, 2, 40)])
+def test_request_with_little_to_gain_does_not_wait_for_a_probe(start, length, steps, hit):
+    world = start("full", tiers=[{}], settings={"tier_min_tokens": 40})
+    world.submit("first", ask(length, output_tokens=1))
+    world.generate()
+    assert min(world.scheduler.current_step, 2) == steps
+    assert not world.total("missed_tokens/too_slow")
+    assert from_tiers(world, ask(length)) == hit
 
 
 def test_hit_in_a_fast_tier_does_not_wait_for_a_slow_one(start):
@@ -92,7 +114,7 @@ def test_limits_of_one_request_hold_for_tiers(start):
     world.serve(ask(90), max_offload_tokens=70)
     assert len(world.stores[0]) == 8
     assert from_tiers(world, ask(90), max_load_tokens=30, max_offload_tokens=0) == 24
-    assert calls(world, "read") == [3 * (64 + 64)]
+    assert calls(world, "read") == [64 + 88] * 3
 
 
 def test_reads_start_while_the_request_still_queues(start):
@@ -133,10 +155,13 @@ def test_record_that_goes_between_probe_and_read_is_not_tried_for_ever(start):
     assert world.reset(connector=True, new_weights=False)
     world.tier_calls.clear()
     request = world.submit("victim", ask(100))
-    world.run_until(lambda: len(calls(world, "contains")) == 2)
+    world.run_until(lambda: len(calls(world, "contains")) >= 2)
     del world.stores[0][list(world.stores[0])[5]]
     world.drain()
-    assert (world.hits[request], len(calls(world, "read"))) == (40, 2)  # One read, in two jobs.
+    assert (world.hits[request], len(calls(world, "read"))) == (
+        40,
+        6 + 4 + 1,
+    )  # Two jobs, and one old name.
     assert from_tiers(world, ask(100)) == 96
 
 
@@ -189,7 +214,7 @@ def test_requests_on_one_prefix_read_it_once(start):
     for number in range(10):
         world.submit(str(number), ask(97))
     world.drain()
-    assert sum(calls(world, "read")) == 12 * (64 + 64)
+    assert sum(calls(world, "read")) == 12 * (64 + 88)
 
 
 def test_new_lora_content_misses(start):

@@ -14,7 +14,7 @@ PROMPTS = {name: prompt(700, name) for name in ("first", "valkey", "s3", "damage
 
 
 def is_label(file):
-    return file.stem.endswith("0" * 48)
+    return "0" * 46 in file.stem
 
 
 @pytest.fixture(scope="module")
@@ -29,18 +29,19 @@ def shared(models, tmp_path_factory):
         # On a tiny model, computing would rightly win over a slow server.
         config = transfer_config(secondary_tiers=[fs, valkey, s3], load_or_recompute=False)
         state = SimpleNamespace(
-            model=model, config=config, valkey=Valkey("127.0.0.1", port), cold={}, files={}
+            model=model, config=config, valkey=Valkey("127.0.0.1", port), cold={}, files={}, keys={}
         )
         with engine(model, config) as first:
             for name in reversed(PROMPTS):
                 first.wipe_device()
                 before = set(folder.rglob("*.kv"))
+                keys_before = set(state.valkey.keys())
                 state.cold[name] = first.ask(PROMPTS[name]).tokens
                 time.sleep(1)
                 files = {file for file in set(folder.rglob("*.kv")) - before if not is_label(file)}
-                state.files[name] = sorted(files, key=lambda file: -file.stat().st_mtime_ns)
-                assert len(files) == 22, "a prompt and its answer were not on disk within a second"
-                assert all(state.valkey.exists(f"kv-offload:{file.stem}") for file in files)
+                state.files[name] = sorted(files, key=lambda file: -file.stat().st_size)
+                assert len(files) == 4, "a prompt's and an answer's pack and index were not there"
+                state.keys[name] = set(state.valkey.keys()) - keys_before
             first.kill()
         yield state
 
@@ -53,8 +54,8 @@ def tier_metric(llm, name, tier):
 def remove(shared, name, from_valkey):
     for file in shared.files[name]:
         file.unlink()
-        if from_valkey:
-            shared.valkey.delete(f"kv-offload:{file.stem}")
+    if from_valkey:
+        shared.valkey.delete(*shared.keys[name])
 
 
 class TestSameWeightsAtAnotherPath:
@@ -67,7 +68,7 @@ class TestSameWeightsAtAnotherPath:
 
     def test_very_first_request_hits_on_disk(self, llm, shared):
         assert llm.ask(PROMPTS["first"]) == (shared.cold["first"], 672)
-        assert tier_metric(llm, "read_bytes", "1:fs") == 21 * (32 * 2048 + 64)
+        assert tier_metric(llm, "read_bytes", "1:fs") == 4096 + 672 * 2048
 
     @pytest.mark.parametrize(("name", "tier"), [("valkey", "2:valkey"), ("s3", "3:s3")])
     def test_slower_tier_serves_what_the_faster_lack(self, llm, shared, name, tier):
@@ -75,26 +76,26 @@ class TestSameWeightsAtAnotherPath:
         assert tier_metric(llm, "read_bytes", tier) == 0
         assert llm.ask(PROMPTS[name]) == (shared.cold[name], 672)
         assert tier_metric(llm, "read_bytes", tier) > 672 * 2048
-        assert all(file.exists() for file in shared.files[name][:21]), "the disk was not refilled"
+        assert shared.files[name][0].exists(), "the disk was not refilled"
 
     @pytest.mark.parametrize("damage", ["overwritten", "cut short", "swapped", "deleted"])
     def test_bad_record_is_dropped_counted_and_written_again(self, llm, shared, damage):
         llm.empty_ram()
         bad_before = tier_metric(llm, "bad_records", "1:fs")
-        file, other = shared.files["damage"][10:12]
-        content = file.read_bytes()
+        hits_before = llm.metric("vllm:kv_offload_hit_tokens", tier="2:valkey")
+        file, other = shared.files["damage"][0], shared.files["first"][0]
+        content, at = file.read_bytes(), 4096 + 320 * 2048 + 5000
         if damage == "deleted":
             file.unlink()
         else:
-            damaged = {"overwritten": bytes(99) + content[99:], "cut short": content[:5000]}
+            overwritten = content[:at] + bytes(99) + content[at + 99 :]
+            damaged = {"overwritten": overwritten, "cut short": content[:at]}
             file.write_bytes(damaged.get(damage) or other.read_bytes())
-        answer = llm.ask(PROMPTS["damage"])
-        assert answer.tokens == shared.cold["damage"]
-        # A hole that the probe sees is filled from the next tier.
-        assert answer.cached == (672 if damage == "deleted" else 320)
-        assert tier_metric(llm, "bad_records", "1:fs") == bad_before + (damage != "deleted")
-        llm.empty_ram()
         assert llm.ask(PROMPTS["damage"]) == (shared.cold["damage"], 672)
+        assert tier_metric(llm, "bad_records", "1:fs") == bad_before + (damage != "deleted")
+        from_valkey = llm.metric("vllm:kv_offload_hit_tokens", tier="2:valkey") - hits_before
+        assert from_valkey == 672 - 320 * (damage in ("overwritten", "cut short"))
+        assert file.read_bytes() == content
 
     def test_live_update_after_a_reset_misses(self, llm, shared):
         llm.empty_ram()

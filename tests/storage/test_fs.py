@@ -16,11 +16,14 @@ import pytest
 
 from vllm_kv_offload_plugin import Record
 from vllm_kv_offload_plugin.config import ConfigError
+from vllm_kv_offload_plugin.connector import budget
+from vllm_kv_offload_plugin.storage import create_tiers
 from vllm_kv_offload_plugin.storage.fs import ledger, space
 from vllm_kv_offload_plugin.storage.fs.folder import Folder
 from vllm_kv_offload_plugin.testing.tiers import TierContract, open_tier, read_back, record
 
 from ..servers import wait_until
+from .requests import Prompt
 
 MIB = 1 << 20
 
@@ -242,3 +245,65 @@ def test_four_writers_killed_at_random_keep_the_bound_and_read_right(tmp_path, b
     assert 0.9 * bound <= space_used(root) <= 1.1 * bound
     wait_until(lambda: not list((root / "kv-offload-v1/tmp").iterdir()))
     shutil.rmtree(root)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("limit", ["size=2m", "nr_inodes=110"])
+def test_file_system_that_fills_up_below_the_bound_evicts_and_goes_on(tmp_path, limit):
+    mount = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
+    mount += [f'mount -t tmpfs -o {limit} cache "$0" && exec "$@"', str(tmp_path)]
+    if subprocess.run([*mount, "true"], capture_output=True).returncode:
+        pytest.skip("this user may not mount a file system")
+    module = [sys.executable, "-m", "tests.storage.full_file_system", str(tmp_path)]
+    subprocess.run([*mount, *module], cwd=Path(__file__).parents[2], check=True)
+
+
+@pytest.mark.parametrize("times", ["whole seconds", "another user's"])
+def test_tails_go_first_where_their_times_cannot_be_chosen(tmp_path, mocker, times):
+    utime = os.utime
+
+    def set_time(file, ns=None):
+        if times == "whole seconds":
+            return utime(file, ns=(ns[0] // 10**9 * 10**9,) * 2)
+        if ns and not isinstance(file, int):
+            raise PermissionError
+        return utime(file, ns=ns) if ns else utime(file)
+
+    mocker.patch("os.utime", set_time)
+    mocker.patch("vllm_kv_offload_plugin.storage.format.grid.chunks_in", lambda *_: 1)
+    tier, now = fs(tmp_path), time.time_ns() // 10**9 * 10**9 - 5 * 10**8
+    long = Prompt(tier, range(400), 8192)
+    long.write(used_ns=now)
+    fitting = long.hit()
+    long.write(used_ns=now)
+    Prompt(tier, ["later"] * 20, 8192).write(used_ns=time.time_ns() + 2 * 10**9)
+    assert fitting > 120
+    assert long.hit() >= fitting - 25
+
+
+def test_file_that_another_host_has_deleted_is_a_miss(tmp_path, mocker):
+    tier = fs(tmp_path)
+    (written,) = fill(tier, 1)
+    for call in ("preadv", "utime", "lstat"):
+        mocker.patch(f"os.{call}", side_effect=OSError(errno.ESTALE, "Stale file handle"))
+    assert (tier.read([written]), tier.refresh([written])) == ([None], [False])
+    tier.delete([written.key])
+
+
+def test_file_system_without_locks_stops_the_start_with_the_fix(tmp_path, mocker):
+    mocker.patch("fcntl.flock", side_effect=OSError(errno.ENOSYS, "Function not implemented"))
+    with pytest.raises(ConfigError, match="-o flock"):
+        fs(tmp_path)
+
+
+def test_tmpfs_counts_as_the_hosts_memory(mocker):
+    def host_bytes(root, **more):
+        (tier,) = create_tiers([{"type": "fs", "root_dir": root, "max_bytes": "8MiB", **more}])
+        return tier._host_bytes()
+
+    assert host_bytes("/dev/shm/not yet/there") == 8 * MIB
+    assert host_bytes("/dev/shm/x", access_mode="read") == host_bytes("/proc/x") == 0
+    mocker.patch.object(budget, "memory_limit", return_value=(10 * MIB, "container"))
+    budget.check_host_memory(2 * MIB, 1, 1, 8 * MIB)
+    with pytest.raises(ConfigError, match="tmpfs up to 8 MiB more"):
+        budget.check_host_memory(2 * MIB, 1, 2, 8 * MIB)

@@ -1,9 +1,17 @@
+import os
+import threading
+from contextlib import nullcontext
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
 import pytest
+from botocore.exceptions import ClientError
+from urllib3.connection import HTTPConnection
 
 from vllm_kv_offload_plugin.config import ConfigError
 from vllm_kv_offload_plugin.testing.tiers import TierContract, open_tier, record
 
-from ..servers import free_port, s3_server
+from ..servers import S3_ENV, free_port, s3_server
+from .requests import Prompt
 
 pytestmark = pytest.mark.slow
 
@@ -39,3 +47,38 @@ def test_server_that_is_down_is_no_wrong_setting(settings):
     with pytest.raises(Exception, match="Could not connect") as raised:
         open_tier(settings | {"endpoint": f"http://127.0.0.1:{free_port()}"})
     assert not isinstance(raised.value, ConfigError)
+
+
+def test_miss_costs_two_requests_and_a_read_keeps_its_connection(settings, mocker):
+    tier = open_tier(settings)
+    Prompt(tier, ["stored"] * 40).write()
+    assert Prompt(tier, ["first miss"] * 40).probe() == 0
+    requests = mocker.spy(tier, "_request")
+    assert Prompt(tier, ["miss"] * 40).probe() == 0
+    assert requests.call_count == 2
+    connections = mocker.spy(HTTPConnection, "connect")
+    assert [Prompt(tier, ["stored"] * n).hit() for n in (40, 10, 40)] == [40, 10, 40]
+    assert not connections.call_count
+
+
+@pytest.mark.parametrize("status", [408, 429, 503])
+def test_busy_server_is_no_wrong_setting(settings, status):
+    class Busy(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_error(status)
+
+    with HTTPServer(("127.0.0.1", 0), Busy) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        with pytest.raises(ClientError, match=str(status)):
+            open_tier(settings | {"endpoint": f"http://127.0.0.1:{server.server_port}"})
+        server.shutdown()
+
+
+@pytest.mark.parametrize("come_back", [True, False])
+def test_credentials_that_are_briefly_away_are_asked_for_again(settings, monkeypatch, come_back):
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", os.devnull)
+    monkeypatch.setattr("time.sleep", lambda _: come_back and os.environ.update(S3_ENV))
+    with nullcontext() if come_back else pytest.raises(ConfigError, match="AWS_ACCESS_KEY_ID"):
+        assert open_tier(settings).contains([bytes(32)]) == [False]

@@ -1,16 +1,22 @@
+import os
 import signal
+import socket
 import subprocess
 import time
+from contextlib import suppress
 
+import psutil
 import pytest
 from valkey import Valkey
+from valkey.exceptions import ValkeyClusterException, ValkeyError
 
 from vllm_kv_offload_plugin.config import ConfigError
 from vllm_kv_offload_plugin.storage import create_tiers
 from vllm_kv_offload_plugin.storage.runner import Lane, TierRunner
-from vllm_kv_offload_plugin.testing.tiers import TierContract, open_tier, record
+from vllm_kv_offload_plugin.testing.tiers import TierContract, open_tier, read_back, record
 
-from ..servers import free_port, program, valkey_cluster, valkey_server, wait_until
+from ..servers import free_port, program, valkey_cluster, valkey_sentinel, valkey_server, wait_until
+from .requests import Prompt
 
 pytestmark = pytest.mark.slow
 
@@ -130,3 +136,71 @@ def test_server_that_is_down_or_stalled_is_paused_once_and_used_when_it_is_back(
     ] * 2
     assert "s3cret" not in "".join(logged)
     runner.close(0)
+
+
+def url(port, login=""):
+    return {"type": "valkey", "url": f"valkey://{login}127.0.0.1:{port}"}
+
+
+def takes_a_store(tier):
+    written = record(100)
+    with suppress(ValkeyError, ValkeyClusterException, OSError):
+        return tier.write([written]) and read_back(tier, written.key, 100) == written.to_bytes()
+    return False
+
+
+def test_stores_resume_after_a_failover_leaves_us_on_the_replica(tmp_path, mocker):
+    with (
+        valkey_server(tmp_path / "a", "--repl-diskless-sync-delay", 0) as (a, _),
+        valkey_server(tmp_path / "b", "--replicaof", "127.0.0.1", a) as (b, _),
+        Valkey("127.0.0.1", a) as first,
+    ):
+        primary, resolve = [a], socket.getaddrinfo
+        mocker.patch(
+            "socket.getaddrinfo",
+            lambda host, port, *rest: resolve(host, primary[0] if port == 1 else port, *rest),
+        )
+        tier = open_tier(url(1))  # That port stands for a name that follows the primary.
+        assert takes_a_store(tier)
+        wait_until(lambda: first.info("replication").get("slave0", {}).get("state") == "online")
+        first.execute_command("FAILOVER")
+        wait_until(lambda: first.info("replication")["master_failover_state"] == "no-failover")
+        primary[0] = b
+        assert [takes_a_store(tier) for _ in range(2)] == [False, True]
+        wait_until(lambda: len(first.client_list("normal")) == 1)
+
+
+def test_stores_resume_after_a_clusters_primary_goes_silent(tmp_path):
+    with valkey_cluster(tmp_path, replica=True) as port, Valkey("127.0.0.1", port) as named:
+        tier = open_tier(url(port))
+        assert all(takes_a_store(tier) for _ in range(20))
+        sockets = len(psutil.Process().net_connections())
+        os.kill(named.info()["process_id"], signal.SIGSTOP)
+        wait_until(lambda: all(takes_a_store(tier) for _ in range(20)), 60)
+        assert len(psutil.Process().net_connections()) <= sockets + 1
+
+
+def test_acl_without_info_works(tmp_path):
+    user = ["--user", "cache", "on", ">secret", "~*", "+@all", "-@dangerous"]
+    with valkey_server(tmp_path, *user) as (port, _):
+        assert takes_a_store(open_tier(url(port, "cache:secret@")))
+
+
+@pytest.mark.parametrize("policy", ["allkeys-lru", "volatile-lru"])
+def test_full_server_is_mostly_kv_goes_on_storing_and_loses_little_to_reads(tmp_path, policy):
+    bound = ("--maxmemory", "256mb", "--maxmemory-policy", policy)
+    with valkey_server(tmp_path, *bound) as (port, _), Valkey("127.0.0.1", port) as server:
+        tier = open_tier(url(port))
+        prompts = [Prompt(tier, [number] * 127, 64 << 10) for number in range(40)]
+        for prompt in prompts:
+            prompt.write()
+        held = sum(listing.size for listing in tier.scan() if listing.size > 1 << 20)
+        assert held > 0.85 * (256 << 20)
+        evicted = server.info("stats")["evicted_keys"]
+        assert evicted and sum(prompt.hit() for prompt in prompts) > 10 * 127
+        assert server.info("stats")["evicted_keys"] <= evicted + 2
+
+
+def test_sentinel_is_refused_with_the_fix(tmp_path):
+    with valkey_sentinel(tmp_path) as port, pytest.raises(ConfigError, match="follows the primary"):
+        open_tier(url(port))

@@ -47,7 +47,7 @@ class Breakdown:
 
     def was_read(self, label: str, tokens: range) -> None:
         """These came from this tier, whichever they were ordered from."""
-        if any(own == label and read.start <= tokens.start < read.stop for own, read in self.reads):
+        if any(own == label and read.start < tokens.stop <= read.stop for own, read in self.reads):
             return
         self.reads = [
             (other, rest)

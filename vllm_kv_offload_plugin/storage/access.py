@@ -59,10 +59,25 @@ class TierAccess:
             return
         self._packs.read(part)
         while (before := self._progress.blocks) < len(part.blocks):
-            self._plain.read(part)
+            self._plain.read(self._as_plain(part))
             if self._progress.blocks in (before, len(part.blocks)):
                 return
             self._packs.read(part)
+
+    def _as_plain(self, part: Part) -> Part:
+        """A last plain record may be short, and its name depends on where it ends."""
+        catalog, size = self._catalog, self._catalog.chunk_blocks(part.group)
+        if catalog.span == 1:
+            return part
+        start, stop = (
+            (part.blocks.start + self._progress.blocks) // size,
+            -(-part.blocks.stop // size),
+        )
+        stop = min(stop + -stop % catalog.span, catalog.chunks)
+        end = plain_reach(self._tier, catalog, part.group, start, stop, is_expected=True) * size
+        return part._replace(
+            blocks=part.blocks[: max(end - part.blocks.start, 0)], extent=range(end)
+        )
 
     def write(self, parts: Sequence[Part], used_ns: int, most_bytes: float = math.inf) -> None:
         """What the tier has already is marked as used, even if `most_bytes` is 0."""

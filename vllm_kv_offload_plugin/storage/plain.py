@@ -16,7 +16,8 @@ class PlainRecords(Mover):
     def read(self, part: Part) -> None:
         """Goes on from `progress.blocks`, and stops at the first record that is missing or bad."""
         progress = self.progress
-        entries = self.catalog.entries(part.group, part.extent, part.blocks[progress.blocks :])
+        wanted = part.blocks[progress.blocks :]
+        entries = self.catalog.entries(part.group, part.extent, wanted) if wanted else ()
         for batch in self._batches((part, entry) for entry in entries):
             if not self.go_on():
                 return

@@ -28,7 +28,9 @@ def last_present(low: int, high: int, are_present: Callable[[list[int]], list[bo
     return low
 
 
-def plain_reach(tier: Tier, catalog: Catalog, group: int, start: int, stop: int) -> int:
+def plain_reach(
+    tier: Tier, catalog: Catalog, group: int, start: int, stop: int, is_expected: bool = False
+) -> int:
     """How far engines of format version 1 have stored a group of full attention."""
     prober, span = _Prober(tier, catalog, [group], 0), catalog.span
 
@@ -39,7 +41,8 @@ def plain_reach(tier: Tier, catalog: Catalog, group: int, start: int, stop: int)
     spans = last_present(start // span, stop // span, are_present)
     # Each shorter form of the next record has a name of its own, and would cost a request.
     short = range(max(spans * span, start) + 1, min((spans + 1) * span, stop + 1))
-    is_likely = short and (spans > start // span or has_version_1(tier, catalog.namespace.model))
+    is_expected |= spans > start // span
+    is_likely = short and (is_expected or has_version_1(tier, catalog.namespace.model))
     return max([start, spans * span, *(prober.with_last_records(short) if is_likely else ())])
 
 

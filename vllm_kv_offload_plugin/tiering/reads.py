@@ -131,6 +131,8 @@ class Reads:
                 fetch.breakdown.was_read(
                     tier.traits.label, range(start, start + blocks * group.block_tokens)
                 )
+            elif not self._dense and part.group == 0:
+                fetch.breakdown.was_read(tier.traits.label, range(fetch.end_tokens))
         rest = part._replace(blocks=part.blocks[blocks:], frames=part.frames[blocks * frames :])
         attempt = _Attempt(fetch, rest, room, verified + blocks)
         later = (t for t in fetch.tiers if t.traits.position > tier.traits.position)
