@@ -57,6 +57,8 @@ bench: $(ENV)
 	$(BIN)/python -m benchmarks
 
 bench-tiers: $(ENV) servers
+	@command -v fio >/dev/null || test -x $(SERVERS)/bin/fio || micromamba install --quiet --yes \
+		--prefix $(abspath $(SERVERS)) --override-channels --channel conda-forge fio
 	$(BIN)/python -m benchmarks.tiers
 
 bench-hits: $(ENV)

@@ -1,16 +1,12 @@
-"""Reads from each tier beside the disk's limit and vLLM's fs tier, and what busy tiers cost."""
+"""Each tier beside the limit of its disk or server, and what a busy tier costs the engine."""
 
 import argparse
-import json
 import os
-import shutil
-import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -18,16 +14,14 @@ from tests.servers import s3_server, valkey_server
 from vllm_kv_offload_plugin.storage import create_tiers
 from vllm_kv_offload_plugin.storage.benchmark import TierBench
 
+from .gil import seconds_held
+from .limits import MIB, PARALLEL, VllmFs, fio, plain_objects, valkey_benchmark
 from .report import compare
 
-MIB = 1 << 20
-PARALLEL = 8
-
-
-def rate(size: int, action: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    action()
-    return size / (time.perf_counter() - started) / 1e9
+_CHUNK_BYTES = (16 << 10, 64 << 10, 2 * MIB)
+_DISK_BYTES, _SERVER_BYTES = 512 * MIB, 256 * MIB
+_VALKEY_BYTES = 1024 * MIB
+_PARTS = ("disk", "valkey", "s3", "gil", "fill", "steps")
 
 
 def written(settings: dict[str, object], chunk_bytes: int, size: int) -> TierBench:
@@ -36,69 +30,67 @@ def written(settings: dict[str, object], chunk_bytes: int, size: int) -> TierBen
     return bench
 
 
-def disk_limits(folder: Path, chunk_bytes: int, size: int) -> dict[str, Callable[[], float]]:
-    file = folder / "plain"
-    file.write_bytes(os.urandom(MIB) * (size // MIB))
-    os.sync()
-    # Huge pages for their buffers, as the pool has. With small ones a disk can be far slower.
-    env = os.environ | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
-    dd = ["dd", f"if={file}", "of=/dev/null", f"bs={chunk_bytes}", "iflag=direct", "status=none"]
-    share = size // PARALLEL
-    fio = ["fio", "--name=read", f"--filename={file}", "--readonly", "--direct=1", "--thread"]
-    fio += [f"--bs={chunk_bytes}", f"--numjobs={PARALLEL}", f"--size={share}"]
-    fio += ["--iomem=malloc", f"--iomem_align={2 * MIB}"]
-    fio += [f"--offset_increment={share}", "--group_reporting", "--output-format=json"]
-
-    def run_fio() -> float:
-        report = json.loads(subprocess.check_output(fio, env=env))
-        return report["jobs"][0]["read"]["bw_bytes"] / 1e9
-
-    limits = {f"fio, O_DIRECT, {PARALLEL} threads": run_fio} if shutil.which("fio") else {}
-    return limits | {"dd, O_DIRECT": lambda: rate(size, lambda: subprocess.check_call(dd, env=env))}
+def named(chunk_bytes: int) -> str:
+    return f"chunks of {chunk_bytes >> 10} KiB"
 
 
-def vllm_reader(folder: Path, view: memoryview, chunk_bytes: int) -> Callable[[int], None]:
-    """The call in which vLLM's fs tier reads one request's blocks, on one thread."""
-    from vllm.v1.kv_offload.tiering.fs.io import batch_load_block, batch_store_block
-
-    chunks = range(len(view) // chunk_bytes)
-    paths = [str(folder / "vllm" / f"{n % 64}/{n}") for n in chunks]
-    offsets = [n * chunk_bytes for n in chunks]
-    batch_store_block(paths, view, offsets, chunk_bytes)
-
-    def read(requests: int) -> None:
-        def load(n: int) -> None:
-            batch_load_block(paths[n::requests], view, offsets[n::requests], chunk_bytes)
-
-        with ThreadPoolExecutor(requests) as threads:
-            list(threads.map(load, range(requests)))
-
-    return read
-
-
-def compare_disk_reads(folder: Path, chunk_bytes: int, size: int) -> None:
+def compare_disk(folder: Path, chunk_bytes: int) -> None:
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        ours = written(
-            {"type": "fs", "root_dir": scratch, "max_bytes": 2 * size}, chunk_bytes, size
-        )
-        theirs = vllm_reader(Path(scratch), ours.pool.data, chunk_bytes)
-        contenders = {
-            **disk_limits(Path(scratch), chunk_bytes, size),
-            "fs, one request": ours.read,
-            "vLLM's fs, one request": lambda: rate(size, lambda: theirs(1)),
-            f"vLLM's fs, {PARALLEL} requests": lambda: rate(size, lambda: theirs(PARALLEL)),
+        settings = {"type": "fs", "root_dir": scratch, "max_bytes": 2 * _DISK_BYTES}
+        ours = written(settings, chunk_bytes, _DISK_BYTES)
+        # vLLM's takes long over small chunks, so it gets 2,048 at most.
+        theirs = VllmFs(Path(scratch, "vllm"), ours.pool[: 2048 * chunk_bytes].data, chunk_bytes)
+        for way in ("write", "read"):
+            contenders = {
+                "fio": partial(fio, Path(scratch, "fio"), way, _DISK_BYTES),
+                "fs, one request": getattr(ours, way),
+                "vLLM's fs, one request": partial(getattr(theirs, way), 1),
+                f"vLLM's fs, {PARALLEL} requests": partial(getattr(theirs, way), PARALLEL),
+            }
+            compare(f"Disk, {way}, {named(chunk_bytes)}", "GB/s", contenders, rounds=7)
+
+
+@contextmanager
+def prompts_in(settings: dict) -> Iterator[dict[str, TierBench]]:
+    with ExitStack() as stack:
+        yield {
+            named(size): stack.enter_context(closing(written(settings, size, _SERVER_BYTES)))
+            for size in _CHUNK_BYTES
         }
-        compare(title(size, chunk_bytes), "GB/s", contenders, rounds=15)
 
 
-def compare_tier_reads(tiers: dict[str, dict], chunk_bytes: int, size: int) -> None:
-    prompts = {name: written(settings, chunk_bytes, size) for name, settings in tiers.items()}
-    contenders = {name: prompt.read for name, prompt in prompts.items()}
-    compare(f"{title(size, chunk_bytes)}, servers on loopback", "GB/s", contenders)
+def compare_reads(settings: dict, limit: dict[str, Callable[[], float]]) -> None:
+    with prompts_in(settings) as prompts:
+        contenders = limit | {name: prompt.read for name, prompt in prompts.items()}
+        compare(f"{settings['type']} on loopback, read", "GB/s", contenders, rounds=7)
 
 
-def title(size: int, chunk_bytes: int) -> str:
-    return f"Reading {size // MIB} MiB in chunks of {chunk_bytes >> 10} KiB"
+def compare_gil(settings: dict) -> None:
+    def held(prompt: TierBench) -> float:
+        return 1000 * seconds_held(prompt.read) / (_SERVER_BYTES / 1e9)
+
+    with prompts_in(settings) as prompts:
+        contenders = {name: partial(held, prompt) for name, prompt in prompts.items()}
+        compare(f"{settings['type']}, the GIL held for each GB read", "ms", contenders, rounds=3)
+
+
+def compare_fill(folder: Path) -> None:
+    def share(chunk_bytes: int) -> float:
+        bound = ("--maxmemory", _VALKEY_BYTES, "--maxmemory-policy", "allkeys-lru")
+        with valkey_server(folder, *bound) as (port, _):
+            written(valkey_at(port), chunk_bytes, _VALKEY_BYTES * 5 // 4)
+            (tier,) = create_tiers([valkey_at(port)])
+            with closing(tier):
+                sizes = tier.exact_sizes(list(tier.scan()))
+        # What is left of a pack beyond whole chunks is its head. An index is less than a chunk.
+        return 100 * sum(size - size % chunk_bytes for size in sizes) / _VALKEY_BYTES
+
+    contenders = {named(size): partial(share, size) for size in _CHUNK_BYTES}
+    compare("KV as a share of a full Valkey's maxmemory", "%", contenders, rounds=1)
+
+
+def valkey_at(port: int) -> dict[str, object]:
+    return {"type": "valkey", "url": f"valkey://127.0.0.1:{port}"}
 
 
 def compare_steps(folder: Path, tiers: dict[str, dict]) -> None:
@@ -145,26 +137,32 @@ def compare_steps(folder: Path, tiers: dict[str, dict]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", help="on the disk to measure; needs 6 GiB")
-    parser.add_argument("--fs-only", action="store_true", help="skip the servers and the engine")
+    parser.add_argument("--only", nargs="+", choices=_PARTS, default=_PARTS)
     args = parser.parse_args()
     os.environ["TORCH_CPU_PLATFORM"] = "1"
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=args.folder)))
         # Before the servers start, since they use the same disk in the background.
-        compare_disk_reads(folder, 2 * MIB, 1024 * MIB)
-        compare_disk_reads(folder, 64 << 10, 256 * MIB)
-        if args.fs_only:
-            return
-        bound = ("--maxmemory", "1gb", "--maxmemory-policy", "allkeys-lru")
-        port, _ = stack.enter_context(valkey_server(folder / "valkey", *bound))
+        for chunk_bytes in _CHUNK_BYTES * ("disk" in args.only):
+            compare_disk(folder, chunk_bytes)
+        if "fill" in args.only:
+            compare_fill(folder / "full-valkey")
+        port, _ = stack.enter_context(valkey_server(folder / "valkey"))
         tiers = {
             "fs": {"type": "fs", "root_dir": str(folder / "fs"), "max_bytes": "1GiB"},
-            "valkey": {"type": "valkey", "url": f"valkey://127.0.0.1:{port}"},
-            "s3": stack.enter_context(s3_server(folder / "s3")),
+            "valkey": valkey_at(port),
         }
-        compare_tier_reads(tiers, 2 * MIB, 256 * MIB)
-        compare_tier_reads(tiers, 64 << 10, 64 * MIB)
-        compare_steps(folder, tiers)
+        if "valkey" in args.only:
+            limit = partial(valkey_benchmark, port, _SERVER_BYTES)
+            compare_reads(tiers["valkey"], {"valkey-benchmark, 2 MiB values": limit})
+        if {"s3", "gil", "steps"} & set(args.only):
+            tiers["s3"] = s3 = stack.enter_context(s3_server(folder / "s3"))
+        if "s3" in args.only:
+            compare_reads(s3, {"boto3, plain objects": plain_objects(s3, _SERVER_BYTES)})
+        for settings in tiers.values() if "gil" in args.only else ():
+            compare_gil(settings)
+        if "steps" in args.only:
+            compare_steps(folder, tiers)
 
 
 if __name__ == "__main__":

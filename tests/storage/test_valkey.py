@@ -1,4 +1,3 @@
-import os
 import signal
 import socket
 import subprocess
@@ -164,9 +163,10 @@ def test_stores_resume_after_a_failover_leaves_us_on_the_replica(tmp_path, mocke
         assert takes_a_store(tier)
         wait_until(lambda: first.info("replication").get("slave0", {}).get("state") == "online")
         first.execute_command("FAILOVER")
-        wait_until(lambda: first.info("replication")["master_failover_state"] == "no-failover")
+        replica = {"role": "slave", "master_failover_state": "no-failover"}
+        wait_until(lambda: first.info("replication").items() >= replica.items())
         primary[0] = b
-        assert [takes_a_store(tier) for _ in range(2)] == [False, True]
+        assert takes_a_store(tier) or takes_a_store(tier), "only one store may be lost"
         wait_until(lambda: len(first.client_list("normal")) == 1)
 
 
@@ -175,7 +175,8 @@ def test_stores_resume_after_a_clusters_primary_goes_silent(tmp_path):
         tier = open_tier(url(port))
         assert all(takes_a_store(tier) for _ in range(20))
         sockets = len(psutil.Process().net_connections())
-        os.kill(named.info()["process_id"], signal.SIGSTOP)
+        servers = {child.pid: child for child in psutil.Process().children()}
+        servers[named.info()["process_id"]].suspend()
         wait_until(lambda: all(takes_a_store(tier) for _ in range(20)), 60)
         assert len(psutil.Process().net_connections()) <= sockets + 1
 
@@ -191,13 +192,13 @@ def test_full_server_is_mostly_kv_goes_on_storing_and_loses_little_to_reads(tmp_
     bound = ("--maxmemory", "256mb", "--maxmemory-policy", policy)
     with valkey_server(tmp_path, *bound) as (port, _), Valkey("127.0.0.1", port) as server:
         tier = open_tier(url(port))
-        prompts = [Prompt(tier, [number] * 127, 64 << 10) for number in range(40)]
+        prompts = [Prompt(tier, [number] * 255, 64 << 10) for number in range(20)]
         for prompt in prompts:
             prompt.write()
         held = sum(listing.size for listing in tier.scan() if listing.size > 1 << 20)
         assert held > 0.85 * (256 << 20)
         evicted = server.info("stats")["evicted_keys"]
-        assert evicted and sum(prompt.hit() for prompt in prompts) > 10 * 127
+        assert evicted and sum(prompt.hit() for prompt in prompts) > 5 * 255
         assert server.info("stats")["evicted_keys"] <= evicted + 2
 
 

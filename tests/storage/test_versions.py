@@ -32,7 +32,7 @@ def version_1_prompts(tier):
 
 def version_2_prompts(tier):
     """One that crosses into a second cell, and one that forks from it."""
-    return [Prompt(tier, range(253), 32), Prompt(tier, [0, 1, "fork", 3], 32)]
+    return [Prompt(tier, range(1003), 32), Prompt(tier, [0, 1, "fork", 3], 32)]
 
 
 def write_version_2_fixture(root):
@@ -95,5 +95,5 @@ class TestEachKindOfTier:
     def test_hit_ends_at_any_chunk(self, settings):
         tier, text = open_tier(settings), [f"any {n}" for n in range(300)]
         Prompt(tier, text, 64 << 10).write()
-        for shared in (1, 62, 63, 64, 200, 299):
+        for shared in (1, 200, 254, 255, 256, 299):
             assert Prompt(tier, [*text[:shared], "other"], 64 << 10).hit() == shared

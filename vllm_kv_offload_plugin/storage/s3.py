@@ -12,7 +12,7 @@ from pydantic import Field, field_validator
 
 from ..config import ConfigError, Count
 from .threads import Threads
-from .tier import Listing, Record, Tier, TierSettings, key_named, require_extra
+from .tier import LARGE_PACK_BYTES, Listing, Record, Tier, TierSettings, key_named, require_extra
 
 _PARALLEL_REQUESTS = 32
 # How long an object that was seen counts as there, when deciding whether to write it again.
@@ -47,8 +47,7 @@ class S3Settings(TierSettings):
 class S3Tier(Tier):
     Settings: ClassVar[type[TierSettings]] = S3Settings
     settings: S3Settings
-    # Each request costs the engine's process a millisecond or two of Python.
-    _pack_bytes = 16 << 20
+    _pack_bytes = LARGE_PACK_BYTES
 
     def __init__(self, settings: S3Settings) -> None:
         super().__init__(settings)

@@ -15,6 +15,8 @@ from ..config import AccessMode, ConfigError, Size, StrictSettings
 Buffer: TypeAlias = NDArray[np.uint8]
 
 PAGE_BYTES = 4096
+LARGE_PACK_BYTES = 16 << 20
+"""For stores that are known to take it. Each record costs a millisecond or so of the GIL."""
 _KEY_NAME = re.compile(r"[0-9a-f]{64}")
 
 

@@ -13,6 +13,8 @@ from ..tier import Buffer, Record
 from .folder import BLOCK_BYTES, GONE, Folder
 
 _MOST_VECTORS = 1000  # The kernel takes 1,024 at once.
+# Indexes and labels are smaller. On the device they would queue behind whole packs.
+_SMALLEST_DIRECT_BYTES = 16 << 10
 
 
 class Files:
@@ -36,7 +38,7 @@ class Files:
     def _read(self, path: str, record: Record, to_end: bool) -> int:
         in_place, rest = _split(record)
         scratch = self._scratch(rest.size + to_end)
-        fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | self.direct)
+        fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | self._flags(record))
         try:
             size = os.preadv(fd, [b.data for b in (*in_place, scratch)], 0)
         finally:
@@ -56,7 +58,7 @@ class Files:
         scratch = self._scratch(rest.size)
         np.concatenate([*rest.buffers, np.zeros(len(scratch) - rest.size, np.uint8)], out=scratch)
         vectors = [buffer.data for buffer in (*in_place, scratch)]
-        fd = self._folder.create_file(path, os.O_WRONLY | os.O_TRUNC | self.direct)
+        fd = self._folder.create_file(path, os.O_WRONLY | os.O_TRUNC | self._flags(record))
         try:
             if os.writev(fd, vectors) != sum(map(len, vectors)):
                 raise OSError(errno.ENOSPC, "only part of a record could be written")
@@ -65,6 +67,9 @@ class Files:
             return os.fstat(fd)
         finally:
             os.close(fd)
+
+    def _flags(self, record: Record) -> int:
+        return self.direct if record.size >= _SMALLEST_DIRECT_BYTES else 0
 
     def _give_up_direct(self, error: OSError) -> None:
         """Raises the error again, unless O_DIRECT may have caused it."""

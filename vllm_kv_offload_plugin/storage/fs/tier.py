@@ -15,7 +15,7 @@ from ...config import ConfigError, Size
 from ...logs import logger
 from ...sizes import format_size
 from ..threads import Threads
-from ..tier import Listing, Record, Tier, TierSettings
+from ..tier import LARGE_PACK_BYTES, Listing, Record, Tier, TierSettings
 from .files import Files
 from .folder import GONE, SHARDS, Folder, unless_gone
 from .ledger import UNKNOWN, locked
@@ -48,6 +48,7 @@ class FsSettings(TierSettings):
 class FsTier(Tier):
     Settings = FsSettings
     settings: FsSettings
+    _pack_bytes = LARGE_PACK_BYTES
 
     def __init__(self, settings: FsSettings) -> None:
         super().__init__(settings)

@@ -14,7 +14,7 @@ from pydantic import Field, SecretStr, field_validator
 
 from ...config import ConfigError, Count
 from ..health import describe
-from ..tier import Listing, Record, Tier, TierSettings, key_named, require_extra
+from ..tier import LARGE_PACK_BYTES, Listing, Record, Tier, TierSettings, key_named, require_extra
 from .replies import REFUSED, receive
 from .servers import Servers, pool_for
 
@@ -52,8 +52,7 @@ class ValkeySettings(TierSettings):
 class ValkeyTier(Tier):
     Settings = ValkeySettings
     settings: ValkeySettings
-    # Larger than on a disk, so that large chunks too fill most of the server's size classes.
-    _pack_bytes = 8 << 20
+    _pack_bytes = LARGE_PACK_BYTES
 
     def __init__(self, settings: ValkeySettings) -> None:
         super().__init__(settings)
