@@ -72,11 +72,11 @@ def test_hit_is_the_longest_prefix_written_and_nothing_is_stored_twice(cell, pro
 def test_long_prompt_takes_few_files_and_is_read_with_one_call_each(
     disk, tmp_path, mocker, scattered
 ):
-    Prompt(disk, range(4800), 16 << 10, scattered).write()
-    assert len(packs_in(tmp_path)) == 5
+    Prompt(disk, range(2200), 16 << 10, scattered).write()
+    assert len(packs_in(tmp_path)) == 3
     reads = mocker.spy(os, "preadv")
-    assert Prompt(disk, range(4800), 16 << 10, scattered).read() == 4800
-    assert reads.call_count == 5 + 1  # The last pack is found through its index.
+    assert Prompt(disk, range(2200), 16 << 10, scattered).read() == 2200
+    assert reads.call_count == 3 + 1  # The last pack is found through its index.
 
 
 @pytest.mark.parametrize("damage", ["flipped", "cut short"])

@@ -3,16 +3,20 @@
 The client's own parser would copy each value twice, and hold the GIL meanwhile.
 """
 
-from collections.abc import Sequence
+import socket
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from io import BufferedReader
 from typing import Any
 
-from ..tier import Record
+from ..tier import Buffer, Record
 
 REFUSED = -1
 """The server answered with an error, such as that the key has moved to another."""
 _LONGEST_LINE = 1 << 16
 _SKIP_BYTES = 1 << 20
+_SMALLEST_WHOLE_BYTES = 256 << 10
 
 
 def receive(
@@ -23,7 +27,7 @@ def receive(
     try:
         connection.send_packed_command(connection.pack_commands(commands))
         with connection._sock.makefile("rb") as stream:
-            return [_receive_one(stream, record) for record in records]
+            return [_receive_one(connection._sock, stream, record) for record in records]
     except BaseException:
         connection.disconnect()  # Or the rest of a reply would be taken for the next.
         raise
@@ -31,7 +35,7 @@ def receive(
         pool.release(connection)
 
 
-def _receive_one(stream: BufferedReader, record: Record) -> int | None:
+def _receive_one(sock: socket.socket, stream: BufferedReader, record: Record) -> int | None:
     line = stream.readline(_LONGEST_LINE)
     if line in (b"$-1\r\n", b"_\r\n"):
         return None
@@ -41,10 +45,36 @@ def _receive_one(stream: BufferedReader, record: Record) -> int | None:
         raise ConnectionError("the server's reply was cut off, or is no value")
     size = left = int(line[1:-2])
     for buffer in record.buffers:
-        left -= stream.readinto(buffer[:left].data)
+        left -= _fill(sock, stream, buffer[:left])
     left += len(b"\r\n")
     while left:
         if not (skipped := len(stream.read(min(left, _SKIP_BYTES)))):
             raise ConnectionError("the server's reply was cut off")
         left -= skipped
     return size
+
+
+def _fill(sock: socket.socket, stream: BufferedReader, buffer: Buffer) -> int:
+    """A large buffer takes one call, where the stream would take the GIL for each few packets."""
+    if len(buffer) < _SMALLEST_WHOLE_BYTES or type(sock) is not socket.socket:  # TLS can't.
+        return stream.readinto(buffer.data)
+    filled = stream.readinto1(buffer.data)  # This empties the stream's own buffer.
+    with _blocking(sock):
+        while filled < len(buffer):
+            if not (count := sock.recv_into(buffer[filled:].data, 0, socket.MSG_WAITALL)):
+                break
+            filled += count
+    return filled
+
+
+@contextmanager
+def _blocking(sock: socket.socket) -> Iterator[None]:
+    """The kernel keeps the timeout meanwhile, since Python's own defeats MSG_WAITALL."""
+    timeout = sock.gettimeout()
+    timeval = struct.pack("ll", *divmod(round((timeout or 0) * 1e6), 10**6))
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeval)
+    sock.settimeout(None)
+    try:
+        yield
+    finally:
+        sock.settimeout(timeout)
