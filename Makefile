@@ -12,7 +12,7 @@ PYTEST := pytest -q --numprocesses 2 --dist loadfile
 
 define install
 	uv venv --quiet --allow-existing --python '>=3.11,<3.15' $(@D)
-	uv pip install --quiet --python $(@D) 'vllm==$(1).*' -e '.[valkey,s3,plot]' \
+	uv pip install --quiet --python $(@D) 'vllm==$(1).*' -e '.[valkey,s3,mooncake,encryption,plot]' \
 		-e examples/cpu-platform -e examples/extension --group test --group lint
 	touch $@
 endef
@@ -31,7 +31,7 @@ test: $(ENV) $(OLD_ENV) servers
 	$(BIN)/$(PYTEST)
 
 quick: $(ENV)
-	$(BIN)/$(PYTEST) -m 'not engine and not slow' $(addprefix --ignore tests/,engine connector simulation layouts)
+	$(BIN)/$(PYTEST) -m 'not engine and not slow' $(addprefix --ignore tests/,engine connector simulation layouts mooncake)
 
 lint: $(ENV)
 	$(BIN)/ruff check .
@@ -46,8 +46,10 @@ soak: $(ENV)
 mutants: $(ENV)
 	$(BIN)/python -m tests.simulation --mutants
 
-extra: $(ENV)
-	$(BIN)/$(PYTEST) tests/engine --extra -m extra
+# Dynamo's indexer stays out of the environment, whose pydantic it would pin.
+extra: $(ENV) servers
+	uv pip install --quiet --python .venv --no-deps --target .tools/dynamo ai-dynamo-runtime
+	PYTHONPATH=.tools/dynamo $(BIN)/$(PYTEST) tests/engine --extra -m extra
 
 # Installs nothing, so that it runs in any image with torch, Triton and pytest.
 gpu:

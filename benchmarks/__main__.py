@@ -9,7 +9,7 @@ from pathlib import Path
 from .engines import use_cpu_platform
 from .report import RESULTS
 
-NAMES = ("hooks", "growth", "no_hits", "pieces", "copies", "serving", "start_up")
+NAMES = ("hooks", "growth", "no_hits", "pieces", "copies", "serving", "replicas", "start_up")
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """Each tier beside the limit of its disk or server, and what a busy tier costs the engine."""
 
 import argparse
+import base64
 import os
 import tempfile
 import threading
@@ -21,7 +22,7 @@ from .report import compare
 _CHUNK_BYTES = (16 << 10, 64 << 10, 2 * MIB)
 _DISK_BYTES, _SERVER_BYTES = 512 * MIB, 256 * MIB
 _VALKEY_BYTES = 1024 * MIB
-_PARTS = ("disk", "valkey", "s3", "gil", "fill", "steps")
+_PARTS = ("disk", "valkey", "s3", "encrypted", "gil", "fill", "steps")
 
 
 def written(settings: dict[str, object], chunk_bytes: int, size: int) -> TierBench:
@@ -43,7 +44,7 @@ def compare_disk(folder: Path, chunk_bytes: int) -> None:
         for way in ("write", "read"):
             contenders = {
                 "fio": partial(fio, Path(scratch, "fio"), way, _DISK_BYTES),
-                "fs, one request": getattr(ours, way),
+                "fs": getattr(ours, way),
                 "vLLM's fs, one request": partial(getattr(theirs, way), 1),
                 f"vLLM's fs, {PARALLEL} requests": partial(getattr(theirs, way), PARALLEL),
             }
@@ -63,6 +64,17 @@ def compare_reads(settings: dict, limit: dict[str, Callable[[], float]]) -> None
     with prompts_in(settings) as prompts:
         contenders = limit | {name: prompt.read for name, prompt in prompts.items()}
         compare(f"{settings['type']} on loopback, read", "GB/s", contenders, rounds=7)
+
+
+def compare_encrypted(settings: dict) -> None:
+    os.environ["BENCHMARK_KEY"] = base64.b64encode(os.urandom(32)).decode()
+    kinds = {"plain": settings, "encrypted": settings | {"encryption_key_env": "BENCHMARK_KEY"}}
+    with ExitStack() as stack:
+        contenders = {
+            name: stack.enter_context(closing(written(tier, 64 << 10, _SERVER_BYTES))).read
+            for name, tier in kinds.items()
+        }
+        compare(f"{settings['type']}, read", "GB/s", contenders, rounds=7)
 
 
 def compare_gil(settings: dict) -> None:
@@ -155,10 +167,12 @@ def main() -> None:
         if "valkey" in args.only:
             limit = partial(valkey_benchmark, port, _SERVER_BYTES)
             compare_reads(tiers["valkey"], {"valkey-benchmark, 2 MiB values": limit})
-        if {"s3", "gil", "steps"} & set(args.only):
+        if {"s3", "encrypted", "gil", "steps"} & set(args.only):
             tiers["s3"] = s3 = stack.enter_context(s3_server(folder / "s3"))
         if "s3" in args.only:
             compare_reads(s3, {"boto3, plain objects": plain_objects(s3, _SERVER_BYTES)})
+        for settings in tiers.values() if "encrypted" in args.only else ():
+            compare_encrypted(settings)
         for settings in tiers.values() if "gil" in args.only else ():
             compare_gil(settings)
         if "steps" in args.only:

@@ -53,7 +53,7 @@ def _listens(port):
 
 
 @contextmanager
-def _running(command, folder, port):
+def running(command, folder, port):
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "log").open("a") as log:
         process = subprocess.Popen(list(map(str, command)), cwd=folder, stdout=log, stderr=log)
@@ -72,7 +72,7 @@ def valkey_server(folder, *options, port=None):
     port = port or free_port()
     command = [program("valkey-server"), "--bind", "127.0.0.1", "--save", ""]
     ports = ["--port", 0, "--tls-port", port] if "--tls-cert-file" in options else ["--port", port]
-    with _running([*command, *ports, *options], folder, port) as process:
+    with running([*command, *ports, *options], folder, port) as process:
         yield port, process
 
 
@@ -80,7 +80,7 @@ def valkey_server(folder, *options, port=None):
 def valkey_sentinel(folder):
     port = free_port()
     (folder / "sentinel.conf").write_text(f"bind 127.0.0.1\nport {port}\n")
-    with _running([program("valkey-server"), "sentinel.conf", "--sentinel"], folder, port):
+    with running([program("valkey-server"), "sentinel.conf", "--sentinel"], folder, port):
         yield port
 
 
@@ -130,7 +130,7 @@ def s3_server(folder):
     for name, port in ports.items():
         command += [f"-{name}.port={port}", f"-{name}.port.grpc={free_port()}"]
     endpoint = f"http://127.0.0.1:{ports['s3']}"
-    with pytest.MonkeyPatch.context() as patch, _running(command, folder, ports["s3"]):
+    with pytest.MonkeyPatch.context() as patch, running(command, folder, ports["s3"]):
         for name, value in S3_ENV.items():
             patch.setenv(name, value)
         client = boto3.Session().client("s3", endpoint_url=endpoint)
@@ -167,5 +167,5 @@ def prometheus(folder, target_url, rules):
             assert error.code == 503, error.read()  # It is still starting.
             return {"result": []}
 
-    with _running([program("prometheus"), f"--web.listen-address=127.0.0.1:{port}"], folder, port):
+    with running([program("prometheus"), f"--web.listen-address=127.0.0.1:{port}"], folder, port):
         yield ask

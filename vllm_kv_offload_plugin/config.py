@@ -90,12 +90,14 @@ class Settings(StrictSettings):
     access_mode: AccessMode = "readwrite"
     allow_explain: bool = False
     self_describing_kv_events: bool = False
+    router_kv_events: bool = False
     lookup_timeout_s: Seconds = Field(5.0, ge=0)
     transfer_timeout_s: Seconds = Field(30.0, gt=0)
     sync_load_budget_bytes: SizeOrZero = 0
     async_init: bool = False
     async_init_pin_pace: float = Field(2.0, ge=0, le=1000)
     secondary_tiers: list[dict[str, Any]] = Field(default_factory=list, repr=False)
+    canonical_layout: bool = False
     probe_timeout_s: Seconds = Field(0.5, gt=0)
     tier_min_tokens: Count = Field(128, ge=0)
     load_or_recompute: bool = True

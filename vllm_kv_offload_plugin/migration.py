@@ -7,12 +7,11 @@ _USE_FS_TIER = (
     '[{"type": "fs", "root_dir": ...}]; there is no GPUDirect Storage'
 )
 _NO_PEERS = (
-    'Share KV through a "valkey" tier or an "fs" tier on a shared volume. For prefill and decode '
-    "on separate engines, put NixlConnector beside this one in a MultiConnector"
+    'Share KV through a "mooncake" or "valkey" tier, or an "fs" tier on a shared volume. For '
+    "prefill and decode on separate engines, see docs/deploying.md"
 )
 
 NO_EFFECT = {
-    "canonical_layout": "engines share stored KV only at the same TP size",
     "tier_poll_interval_s": "no tier is polled",
     "backpressure": _NEVER_SLOWS,
 }

@@ -11,7 +11,7 @@ from vllm_kv_offload_plugin.connector.vllm import internals
 from vllm_kv_offload_plugin.connector.vllm.groups import describe_model
 from vllm_kv_offload_plugin.connector.vllm.identity import describe
 from vllm_kv_offload_plugin.connector.vllm.tensors import find_pages, stored_regions
-from vllm_kv_offload_plugin.connector.worker import weights
+from vllm_kv_offload_plugin.connector.worker import checkpoints, weights
 from vllm_kv_offload_plugin.connector.worker.identity import Identity
 
 from ..simulation import vllm_setup
@@ -115,7 +115,7 @@ def test_checkpoint_sample_does_not_depend_on_sharding(tmp_path):
         (tmp_path / name).mkdir()
         for number, content in enumerate(files):
             save_file(content, tmp_path / name / f"{number}.safetensors")
-        digests.append(weights.digest_checkpoint(tmp_path / name, whole=False))
+        digests.append(checkpoints.digest_checkpoint(tmp_path / name, whole=False))
     assert digests[0] == digests[1] != digests[2]
 
 

@@ -44,6 +44,18 @@ def test_disk_serves_the_other_replica(served, own, other):
     wait_until(lambda: served.metric("vllm:kv_offload_hit_tokens_total", label) == 672)
 
 
+def test_replicas_that_hold_half_of_the_experts_each_share_the_disk(models, tmp_path):
+    config = transfer_config(
+        secondary_tiers=[{"type": "fs", "root_dir": str(tmp_path)}], allow_explain=True
+    )
+    args = {"data_parallel_size": 2, "api_server_count": 1, "enable_expert_parallel": True}
+    with server(models / "moe", config, tmp_path / "log", **args) as served:
+        for own, other in [(0, 1), (1, 0)]:
+            cold, _ = ask(served, own, tokens := prompt(700, ("experts", own)))
+            assert cold.cached == 0
+            assert ask(served, other, tokens) == ((cold.tokens, 672), {"1:fs": 672})
+
+
 def test_each_replica_has_the_whole_budget(served):
     for rank in (0, 1):
         ask(served, rank, prompt(100, "budget"))

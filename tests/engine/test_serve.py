@@ -2,6 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from ..recipes import recipe
 from ..servers import wait_until
 from .harness import Answer, prompt, server, transfer_config
 
@@ -70,12 +71,12 @@ def test_inside_multi_connector_beside_vllms_own(models, tmp_path, ours_first):
             "spec_module_path": "torch_cpu_platform.builtin_specs",
         },
     }
-    children = [transfer_config(), theirs] if ours_first else [theirs, transfer_config()]
-    config = {
-        "kv_connector": "MultiConnector",
-        "kv_role": "kv_both",
-        "kv_connector_extra_config": {"connectors": children},
-    }
+    config = recipe("Beside another connector", cpu_bytes_to_use="128MiB")
+    children = config["kv_connector_extra_config"]["connectors"]
+    children[0] = theirs
+    if ours_first:
+        children.reverse()
+        del config["kv_load_failure_policy"]
     with server(models / "full", config, tmp_path / "log") as multi:
         for length, loaded in ((385, 384), (1025, 1024)):
             tokens = prompt(length, "multi")
@@ -85,4 +86,4 @@ def test_inside_multi_connector_beside_vllms_own(models, tmp_path, ours_first):
         ours = 384 + 1024 if ours_first else 1024
         assert multi.metric("vllm:kv_offload_load_bytes_total") == ours * TOKEN_BYTES
         assert multi.metric("vllm:kv_offload_cpu_used_bytes") == (384 + 1024) * TOKEN_BYTES
-        assert "Inside MultiConnector, a failed KV load fails" in multi.log.read_text()
+        assert ("Inside MultiConnector, a failed KV load" in multi.log.read_text()) == ours_first

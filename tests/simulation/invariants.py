@@ -91,6 +91,7 @@ def check_empty(world):
     for worker in _workers(world):
         assert not (worker._running or worker._stalled or worker._in_step or worker._reports)
         assert not worker._tiers or all(runner.is_idle for runner in worker._tiers._runners)
-    if world.s.events and len(world.halves) == 1:
+    is_subscribed = world.scheduler.kv_event_publisher is world.subscriber
+    if world.s.events and is_subscribed and len(world.halves) == 1:
         assert world.subscriber.chunks("CPU") == _announced_by(*world.halves)
     assert not world._aggregator._recv_remaining_count

@@ -20,6 +20,7 @@ from vllm_kv_offload_plugin.connector.scheduler.requests import Tracked
 from vllm_kv_offload_plugin.connector.scheduler.store_jobs import _StoreJob
 from vllm_kv_offload_plugin.connector.scheduler.stores import Stores
 from vllm_kv_offload_plugin.connector.worker.half import WorkerHalf
+from vllm_kv_offload_plugin.connector.worker.naming import Naming
 from vllm_kv_offload_plugin.connector.worker.tiers import TierWorker
 from vllm_kv_offload_plugin.jobs import JobTable
 from vllm_kv_offload_plugin.storage.chains import Chains
@@ -121,7 +122,10 @@ MUTANTS = {
     "keeping a stuck bay out of use": Mutant(Staging.free_bay, " or bay.stuck", ""),
     "taking only what all ranks have read": Mutant(_ReadJob.finish, "min((d.", "max((d."),
     "a new fingerprint after a reset": Mutant(
-        TierWorker.start, "orders.weights_may_differ", "False"
+        TierWorker._name, "shapes_after_reset(fingerprints)", "first_shapes()"
+    ),
+    "naming a rank's KV by the weights of all ranks": Mutant(
+        Naming._shapes, "for n in known)", "for n in [own])"
     ),
     "agreement of all groups": Mutant(
         lookup.longest_expected,

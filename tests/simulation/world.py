@@ -199,7 +199,9 @@ class World:
         self.started = True
 
     def _namespace(self, rank):
-        return Namespace(bytes(32), f"{self.weights} {rank}".encode())
+        """Only the last rank's weights change, though the KV of all does."""
+        is_last = rank == len(self.ranks) - 1
+        return Namespace(bytes(32), f"{self.weights * is_last} {rank}".encode())
 
     def _register_workers(self):
         """Workers meet in a collective call here, so this alone needs a thread for each."""

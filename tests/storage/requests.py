@@ -10,11 +10,11 @@ import numpy as np
 from vllm_kv_offload_plugin import Tier, TierSettings
 from vllm_kv_offload_plugin.cache.groups import Kind, KVGroup, KVLayout
 from vllm_kv_offload_plugin.cache.keys import Keys
-from vllm_kv_offload_plugin.storage.access import TierAccess
 from vllm_kv_offload_plugin.storage.format.catalog import Catalog, Namespace
 from vllm_kv_offload_plugin.storage.format.labels import label_keys
 from vllm_kv_offload_plugin.storage.plain import PlainRecords
 from vllm_kv_offload_plugin.storage.pool_bytes import PoolBytes
+from vllm_kv_offload_plugin.storage.shapes import Shape, Store, TierAccess
 from vllm_kv_offload_plugin.storage.tier import Record, page_aligned
 from vllm_kv_offload_plugin.storage.work import Part, Progress, Search
 
@@ -25,8 +25,8 @@ NAMESPACE = Namespace(b"m" * 32, b"s" * 32)
 class DictTier(Tier):
     """Has only what the first release asked of a tier."""
 
-    def __init__(self, pack_bytes=None):
-        super().__init__(TierSettings(type="dict"))
+    def __init__(self, pack_bytes=None, **settings):
+        super().__init__(TierSettings(type="dict", **settings))
         self.values = {}
         self._pack_bytes = pack_bytes or self._pack_bytes
 
@@ -48,8 +48,9 @@ class DictTier(Tier):
 class Prompt:
     """Each item of `text` is a chunk, whose key and bytes follow from all that precede it."""
 
-    def __init__(self, tier, text, chunk_bytes=4096, scattered=False):
+    def __init__(self, tier, text, chunk_bytes=4096, scattered=False, label=""):
         self.tier, self.size, self.chunks = tier, chunk_bytes, len(text)
+        self.store, self.namespace = Store(tier, LAYOUT), NAMESPACE._replace(label=label)
         keys = accumulate(text, _hash, initial=b"")
         self.keys = Keys(list(keys)[1:])
         self.kv = np.tile(
@@ -58,11 +59,13 @@ class Prompt:
         self.frames = list(range(self.chunks))[:: -1 if scattered else 1]
         self.progress = Progress()
 
-    def _parts(self, pool):
+    def _in_pool(self, pool):
+        return PoolBytes(pool.ravel(), self.size, [1], [[range(self.size)]])
+
+    def _access(self, pool):
         self.progress = Progress()
-        catalog = Catalog(LAYOUT, self.tier, self.size, NAMESPACE, b"", self.keys)
-        in_pool = PoolBytes(pool.ravel(), self.size, [1], [[range(self.size)]])
-        return self.tier, catalog, in_pool, self.progress, lambda: True
+        shape = Shape([(self.namespace, self._in_pool(pool))], self.size)
+        return TierAccess(self.store, [shape], b"", self.keys, self.progress, lambda: True)
 
     def _pool(self):
         return page_aligned(self.kv.size).reshape(self.kv.shape)
@@ -70,7 +73,7 @@ class Prompt:
     def _filled(self):
         pool = self._pool()
         pool[self.frames] = self.kv
-        return self._parts(pool)
+        return pool
 
     def _part(self, start, stop):
         stop = self.chunks if stop is None else stop
@@ -79,22 +82,25 @@ class Prompt:
     def write(self, start=0, stop=None, used_ns=None, most_bytes=math.inf):
         """Returns the bytes written."""
         parts = [self._part(start, stop)]
-        TierAccess(*self._filled()).write(parts, used_ns or time.time_ns(), most_bytes)
+        self._access(self._filled()).write(parts, used_ns or time.time_ns(), most_bytes)
         return self.progress.size
 
     def write_version_1(self, stop=None):
-        PlainRecords(*self._filled()).write([self._part(0, stop)], time.time_ns(), math.inf)
+        catalog = Catalog(LAYOUT, self.tier, self.size, NAMESPACE, b"", self.keys)
+        in_pool = self._in_pool(self._filled())
+        records = PlainRecords(self.tier, catalog, in_pool, Progress(), lambda: True)
+        records.write([self._part(0, stop)], time.time_ns(), math.inf)
         label = label_keys(NAMESPACE.model)[1]
         self.tier.write([Record(label, [page_aligned(512)], time.time_ns())])
 
     def probe(self, start=0):
         search = Search(self.chunks, start, range(1, self.chunks + 1), 16 * self.chunks)
-        return TierAccess(*self._parts(self._pool())).probe(search).dense_end
+        return self._access(self._pool()).probe(search).dense_end
 
     def read(self, start=0, stop=None):
         """Returns the chunk up to which it has arrived, having checked the bytes."""
         pool = self._pool()
-        TierAccess(*self._parts(pool)).read(self._part(start, stop))
+        self._access(pool).read(self._part(start, stop))
         end = start + self.progress.blocks
         assert np.array_equal(pool[self.frames[start:end]], self.kv[start:end])
         return end

@@ -18,6 +18,7 @@ from ..connector.budget import memory_limit
 from ..sizes import format_size
 from ..spec import find_policy, find_spec
 from ..storage import create_tiers, ignored_settings, label
+from ..storage.encryption import secrets_of
 from ..storage.format import record
 from ..storage.tier import Record
 from .config_file import connectors_in, read_config
@@ -164,6 +165,7 @@ def _check_memory(pool_bytes: int, tier_bytes: int) -> _Finding:
 
 def _check_tier(target: Target) -> str:
     key = os.urandom(record.KEY_BYTES)
+    secrets_of(target.tier)
     with target.for_trial() as trial, trial.opened() as tier:
         started = time.perf_counter()
         if not tier.settings.writes:

@@ -3,6 +3,7 @@
 import argparse
 import json
 import sys
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -10,6 +11,8 @@ from typing import Any
 import numpy as np
 
 from ..sizes import format_size
+from ..storage.encryption import secrets_of
+from ..storage.format.envelope import Secret
 from ..storage.format.versions import Verdict, judge
 from ..storage.tier import Listing, Record, Tier
 from . import inventory
@@ -31,6 +34,7 @@ _COLUMNS: Columns = {
     "bad": ("Bad", "{:,}".format),
     "deleted": ("Deleted", "{:,}".format),
     "newer_format": ("Newer format", "{:,}".format),
+    "unknown_key": ("Unknown key", "{:,}".format),
 }
 
 
@@ -49,24 +53,32 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _verify(found: inventory.Inventory, *, deletes: bool) -> dict[str, Any]:
-    listings, bad, newer = found.all_records, [], 0
+    listings, bad, secrets = found.all_records, [], secrets_of(found.tier)
+    seen: Counter[Verdict] = Counter()
     size = sum(listing.size for listing in listings)
     with progress(total=size, desc=f"Verifying {found.name}", unit="B", unit_scale=True) as bar:
         for batch in _batches(listings):
-            verdicts = _verdicts(found.tier, batch)
+            verdicts = _verdicts(found.tier, batch, secrets)
             keys = [key for key, verdict in verdicts.items() if verdict is Verdict.BAD]
-            newer += [*verdicts.values()].count(Verdict.OTHER_VERSION)
+            seen.update(verdicts.values())
             if keys and deletes:
                 found.tier.delete(keys)
             bad += [key.hex() for key in keys]
             bar.update(sum(listing.size for listing in batch))
-    if newer:
+    if encrypted := seen[Verdict.OTHER_SECRET]:
+        print(
+            f"Tier {found.name} has {encrypted} record(s) under an encryption key that was not "
+            "given. They are left alone. To check them, pass a config with encryption_key_env.",
+            file=sys.stderr,
+        )
+    if newer := seen[Verdict.OTHER_VERSION]:
         print(
             f"Tier {found.name} has {newer} record(s) of a newer format. They are not checked, and "
             "are left alone. Use the release that wrote them.",
             file=sys.stderr,
         )
     counts = {"records": len(listings), "bytes": size, "bad": len(bad), "newer_format": newer}
+    counts["unknown_key"] = encrypted
     return {"tier": found.name, **counts, "deleted": len(bad) * deletes, "bad_keys": bad}
 
 
@@ -82,7 +94,9 @@ def _batches(listings: Sequence[Listing]) -> Iterator[list[Listing]]:
         yield batch
 
 
-def _verdicts(tier: Tier, batch: Sequence[Listing]) -> dict[bytes, Verdict]:
+def _verdicts(
+    tier: Tier, batch: Sequence[Listing], secrets: Sequence[Secret]
+) -> dict[bytes, Verdict]:
     """A record that an engine has evicted or replaced meanwhile gets none."""
     sizes = dict(zip([listing.key for listing in batch], tier.exact_sizes(batch), strict=True))
     absurd = [key for key, size in sizes.items() if not 0 < size <= _LARGEST_RECORD]
@@ -91,7 +105,7 @@ def _verdicts(tier: Tier, batch: Sequence[Listing]) -> dict[bytes, Verdict]:
     ]
     present = tier.contains(absurd) if absurd else []
     return {key: Verdict.BAD for key, there in zip(absurd, present, strict=True) if there} | {
-        r.key: judge(r.key, r.buffers[0][:size])
+        r.key: judge(r.key, r.buffers[0][:size], secrets)
         for r, size in zip(records, tier.read(records) if records else [], strict=True)
         if size in (0, r.size)
     }

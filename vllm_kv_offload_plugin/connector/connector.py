@@ -15,6 +15,7 @@ from ..config import Settings
 from ..logs import logger
 from ..spec import find_policy, find_spec
 from ..storage import create_tiers
+from ..storage.encryption import secrets_of
 from .messages import NO_ORDERS, Handshake, Orders, Reports
 from .scheduler.half import SchedulerHalf
 from .vllm import events, internals, setup, stats
@@ -58,7 +59,8 @@ class KVOffloadConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         settings = Settings.parse(extra_config)
         find_spec(settings)
         find_policy(settings.eviction_policy, settings.cache_policy_module_path)
-        create_tiers(settings.secondary_tiers)
+        for tier in create_tiers(settings.secondary_tiers):
+            secrets_of(tier)
         return False
 
     @classmethod

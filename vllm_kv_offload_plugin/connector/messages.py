@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..jobs import Report
+from ..storage.format.catalog import Namespace
 from ..tiering.tasks import TierOrder
 from ..transfer.handler import Copy
 from .budget import PoolPlan
@@ -16,7 +17,7 @@ class Handshake:
     handler: str | None
     worker_count: int
     stored_chunk_bytes: int = 0
-    """With tiers: the most that a chunk of one group of full attention has on any rank."""
+    """With tiers: the most that a chunk of one group of full attention has in any record."""
 
 
 class LoadOrder(NamedTuple):
@@ -41,8 +42,10 @@ class Orders:
     loads: Sequence[LoadOrder] = ()
     stores: Sequence[StoreOrder] = ()
     tier_orders: Sequence[TierOrder] = ()
-    weights_may_differ: bool = False
+    fingerprint_job: int | None = None
     """Workers must fingerprint their weights again before they use a tier."""
+    fingerprints: Sequence[tuple[int, Sequence[Namespace | None]]] = ()
+    """Such jobs that have ended, with what each rank has reported."""
     only_waits: bool = False
     """No request can run until some job has ended, so workers may wait a moment for that."""
 

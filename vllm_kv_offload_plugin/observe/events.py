@@ -3,6 +3,7 @@
 The unit is one group's chunk. It counts as stored while its last block is.
 """
 
+from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -34,6 +35,14 @@ class Event(NamedTuple):
     """The other fields of vLLM's `BlockStored` or `BlockRemoved`."""
 
 
+class MediaItem(NamedTuple):
+    """An image or the like, and the tokens that stand for it."""
+
+    identifier: str
+    start: int
+    stop: int
+
+
 class Origin(NamedTuple):
     """As much of a request as an event needs. It may outlive the request."""
 
@@ -43,6 +52,17 @@ class Origin(NamedTuple):
     tokens: Sequence[int]
     lora_id: int | None
     lora_name: str | None
+    salt: str | None = None
+    media: Sequence[MediaItem] = ()
+
+    def extra_keys(self, start: int, stop: int) -> tuple[Any, ...] | None:
+        """What a hash over those tokens covers besides them, as the device's own events list it."""
+        keys: list[Any] = [self.lora_name] if self.lora_name else []
+        first = bisect_right(self.media, start, key=lambda item: item.stop)
+        last = bisect_right(self.media, stop - 1, key=lambda item: item.start)
+        keys += [(item.identifier, item.start - start) for item in self.media[first:last]]
+        keys += [self.salt] if self.salt and not start else []
+        return tuple(keys) or None
 
 
 @dataclass
@@ -112,10 +132,12 @@ class Announcer:
             self._other_hashes[group][hashes[-1]] = b"".join(hashes[:-1])
         parent = all_hashes[start // events.hash_tokens - 1] if start else None
         ahead = [list(origin.tokens[tokens : tokens + lookahead]) for tokens in ends]
+        extras = [origin.extra_keys(tokens - size, tokens + lookahead) for tokens in ends]
         return hashes, {
             "parent_block_hash": parent,
             "token_ids": [] if is_state else list(origin.tokens[start:end]),
             "lookahead_token_ids": ahead if lookahead else None,
+            "extra_keys": extras if any(extras) and not is_state else None,
             "block_size": size,
             "lora_id": origin.lora_id,
             "lora_name": origin.lora_name,

@@ -7,6 +7,7 @@ from ..config import ConfigError, Settings
 from ..discovery import ExtensionPoint
 from ..migration import REFUSED_TIERS
 from .fs import FsTier
+from .mooncake import MooncakeTier
 from .obj import ObjTier
 from .s3 import S3Tier
 from .tier import Tier
@@ -14,7 +15,13 @@ from .valkey import ValkeyTier
 
 _TIERS: ExtensionPoint[Tier] = ExtensionPoint(
     base=Tier,
-    built_in={"fs": FsTier, "valkey": ValkeyTier, "s3": S3Tier, "obj": ObjTier},
+    built_in={
+        "fs": FsTier,
+        "valkey": ValkeyTier,
+        "s3": S3Tier,
+        "obj": ObjTier,
+        "mooncake": MooncakeTier,
+    },
     entry_point_group="vllm_kv_offload_plugin.tiers",
     name_setting="The tier type",
     module_setting="module_path",

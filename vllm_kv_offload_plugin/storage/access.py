@@ -1,11 +1,11 @@
-"""What one job can do with a tier, for one request's records on one worker."""
+"""What one job can do with a tier, for one request's records of one namespace."""
 
-import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from ..cache.keys import Keys
 from .format.catalog import Catalog
-from .format.labels import write_label
+from .format.labels import KnownLabels
 from .packs import Packs
 from .plain import PlainRecords
 from .pool_bytes import PoolBytes
@@ -14,7 +14,7 @@ from .tier import Tier
 from .work import Holdings, Part, Progress, RecordName, Search
 
 
-class TierAccess:
+class RecordAccess:
     """Full attention is written as packs, and windows and states as plain records."""
 
     def __init__(
@@ -24,7 +24,9 @@ class TierAccess:
         pool: PoolBytes,
         progress: Progress,
         go_on: Callable[[], bool],
+        labels: KnownLabels,
     ) -> None:
+        self._has_version_1 = partial(labels.has_version_1, catalog.namespace.model)
         self._tier, self._catalog, self._progress = tier, catalog, progress
         self._packs = Packs(tier, catalog, pool, progress, go_on)
         self._plain = PlainRecords(tier, catalog, pool, progress, go_on)
@@ -45,15 +47,18 @@ class TierAccess:
     def _reach(self, group: int, start: int, stop: int) -> int:
         """Engines of both format versions may have stored stretches of one prompt."""
         end = self._packs.reach(group, start, stop)
-        while (
-            end < stop and (plain := plain_reach(self._tier, self._catalog, group, end, stop)) > end
-        ):
+        in_plain = partial(plain_reach, self._tier, self._catalog, group)
+        while end < stop and (plain := in_plain(end, stop, self._has_version_1)) > end:
             end = self._packs.reach(group, plain, stop)
             if end == plain:
                 break
         return end
 
+    def holds(self, group: int) -> bool:
+        return group in self._dense or group in self._sparse
+
     def read(self, part: Part) -> None:
+        """Goes on from `progress.blocks`."""
         if part.group in self._sparse:
             self._plain.read(part)
             return
@@ -74,23 +79,23 @@ class TierAccess:
             -(-part.blocks.stop // size),
         )
         stop = min(stop + -stop % catalog.span, catalog.chunks)
-        end = plain_reach(self._tier, catalog, part.group, start, stop, is_expected=True) * size
+        end = plain_reach(self._tier, catalog, part.group, start, stop, lambda: True) * size
         return part._replace(
             blocks=part.blocks[: max(end - part.blocks.start, 0)], extent=range(end)
         )
 
-    def write(self, parts: Sequence[Part], used_ns: int, most_bytes: float = math.inf) -> None:
+    def write(self, parts: Sequence[Part], used_ns: int, most_bytes: float) -> None:
         """What the tier has already is marked as used, even if `most_bytes` is 0."""
-        tier, progress, namespace = self._tier, self._progress, self._catalog.namespace
         for part in parts:
             if part.group in self._dense and not self._packs.write(part, used_ns, most_bytes):
                 most_bytes = 0  # Nothing after a hole could be resumed.
         self._plain.write([p for p in parts if p.group in self._sparse], used_ns, most_bytes)
-        if namespace.label and (progress.size or not progress.dropped_records):
-            write_label(tier, namespace.model, namespace.label, used_ns)
-        progress.usage = tier.usage() if progress.size else None
 
-    def find_missing(self, names: Sequence[RecordName]) -> None:
+    def forget(self) -> None:
+        for group in self._dense:
+            self._packs.forget(group)
+
+    def find_missing(self, names: Sequence[RecordName]) -> dict[int, int]:
         catalog = self._catalog
         plain = {n: name for n, name in enumerate(names) if name[0] in self._sparse}
         present = (
@@ -103,4 +108,4 @@ class TierAccess:
                 catalog.keys = Keys.from_packed(bytes(start * width) + keys, width)
                 if (end := self._packs.cell_end(group, range(start, stop))) < stop:
                     missing[n] = end
-        self._progress.missing = missing
+        return missing

@@ -13,11 +13,11 @@ import numpy as np
 
 from ..cache.groups import Kind, KVGroup, KVLayout
 from ..cache.keys import Keys
-from .access import TierAccess
-from .chains import Chains
-from .format.catalog import Catalog, Namespace
+from .format.catalog import Namespace
+from .format.grid import pack_chunks
 from .pool_bytes import PoolBytes
 from .runner import TierRunner
+from .shapes import Shape, Store, TierAccess
 from .tier import Tier
 from .work import READ_JOB_BYTES, Lane, Part, Progress
 
@@ -33,8 +33,7 @@ class TierBench:
     """`read` and `write` return GB/s, and raise OSError unless every byte was moved."""
 
     def __init__(self, tier: Tier, chunk_bytes: int, size: int, chunk_tokens: int = 16) -> None:
-        self._tier = tier
-        self._layout = KVLayout((KVGroup(0, Kind.FULL, chunk_tokens),), chunk_tokens)
+        layout = KVLayout((KVGroup(0, Kind.FULL, chunk_tokens),), chunk_tokens)
         self._chunks = range(max(size // chunk_bytes, 1))
         self._chunk_bytes = chunk_bytes
         memory = mmap.mmap(-1, len(self._chunks) * chunk_bytes, flags=mmap.MAP_PRIVATE)
@@ -42,17 +41,19 @@ class TierBench:
             memory.madvise(mmap.MADV_HUGEPAGE)
         self.pool = np.frombuffer(memory, np.uint8)
         self.pool.reshape(-1, chunk_bytes)[:] = np.frombuffer(os.urandom(chunk_bytes), np.uint8)
-        self._bytes = PoolBytes(self.pool, chunk_bytes, [1], [[range(chunk_bytes)]])
+        in_pool = PoolBytes(self.pool, chunk_bytes, [1], [[range(chunk_bytes)]])
+        self._store = Store(tier, layout)
+        self._shape = Shape([(_NAMESPACE, in_pool)], chunk_bytes)
+        self._pack_chunks = pack_chunks(layout, tier, chunk_bytes)
         self._job_ids = count()
-        self._catalog: Catalog | None = None
+        self._keys = Keys()
         self._runner = TierRunner(tier, tier.settings.type, time.monotonic)
         self._runner.open()
 
     def write(self) -> float:
         """Under new keys, in place of the last ones."""
         self.delete()
-        keys = Keys([os.urandom(32) for _ in self._chunks])
-        self._catalog = Catalog(self._layout, self._tier, self._chunk_bytes, _NAMESPACE, b"", keys)
+        self._keys = Keys([os.urandom(32) for _ in self._chunks])
         parts = self._parts(len(self.pool) // _WRITERS)
         rate, done = self._run(
             Lane.WRITE, [methodcaller("write", [p], time.time_ns()) for p in parts]
@@ -69,15 +70,13 @@ class TierBench:
         return rate
 
     def _parts(self, size: int) -> list[Part]:
-        assert self._catalog is not None
-        span = self._catalog.pack_chunks
+        span = self._pack_chunks
         step = max(size // self._chunk_bytes // span, 1) * span
         stretches = [self._chunks[first : first + step] for first in self._chunks[::step]]
         return [Part(0, blocks, blocks, self._chunks) for blocks in stretches]
 
     def _work(self, job: _Job, progress: Progress, go_on: Callable[[], bool]) -> None:
-        assert self._catalog is not None
-        job(TierAccess(self._tier, self._catalog, self._bytes, progress, go_on))
+        job(TierAccess(self._store, [self._shape], b"", self._keys, progress, go_on))
 
     def _run(self, lane: Lane, jobs: Sequence[_Job]) -> tuple[float, list[Progress]]:
         started = time.perf_counter()
@@ -93,13 +92,8 @@ class TierBench:
         return len(self.pool) / (time.perf_counter() - started) / 1e9, done
 
     def delete(self) -> None:
-        if catalog := self._catalog:
-            self._catalog = None
-            chains = Chains(self._tier, catalog, self._bytes, Progress(), lambda: True)
-            cells = chains.cells(0, len(self._chunks))
-            links = [link for cell in cells for link in chains.chain(0, cell)]
-            indexes = [catalog.index_key(0, link.chunks.start) for link in links]
-            self._tier.delete([*(link.key for link in links), *indexes])
+        keys, self._keys = self._keys, Keys()
+        TierAccess(self._store, [self._shape], b"", keys, Progress(), lambda: True).forget()
 
     def close(self) -> None:
         try:

@@ -39,12 +39,14 @@ class Packs(Chains):
         progress, size = self.progress, self.catalog.chunk_blocks(part.group)
         pack, start, stop = self._pack(part.group, link), link.chunks.start, min(link.end, stop)
         head, rest = page_aligned(pack.head_bytes), self.pool.rest_of(part, progress.blocks)
-        payload = self.pool.of(rest, range(start * size, stop * size))
+        blocks = range(start * size, stop * size)
+        payload = self.pool.room(rest, blocks)
         record = Record(link.key, [head, *payload])
         if not self.tier.read_start(record, pack.size):
             return None
         progress.size += record.size
         end = start + pack.intact_chunks(head, payload)
+        self.pool.keep(rest, blocks[: (end - start) * size], payload)
         verified = min(end * size, part.blocks.stop) - part.blocks.start
         progress.blocks = max(progress.blocks, verified)
         if end < stop:
@@ -122,3 +124,9 @@ class Packs(Chains):
         if found is None or found.key != own.key:
             self.tier.delete([own.key])
         return found
+
+    def forget(self, group: int) -> None:
+        cells = self.cells(0, self.catalog.chunks)
+        links = [link for cell in cells for link in self.chain(group, cell)]
+        if keys := [key for link in links for key in (link.key, *self._index_keys(group, link))]:
+            self.tier.delete(keys)

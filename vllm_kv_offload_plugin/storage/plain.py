@@ -23,7 +23,9 @@ class PlainRecords(Mover):
                 return
             # A record that fails must not spoil the blocks of it that are verified already.
             rest = self.pool.rest_of(part, progress.blocks)
-            records = [Record(e.key, record.blank(self.pool.of(rest, e.blocks))) for _, e in batch]
+            records = [
+                Record(e.key, record.blank(self.pool.room(rest, e.blocks))) for _, e in batch
+            ]
             sizes = self.tier.read(records)
             progress.size += sum(r.size for r, n in zip(records, sizes, strict=True) if n)
             intact = [
@@ -31,6 +33,8 @@ class PlainRecords(Mover):
                 for r, size in zip(records, sizes, strict=True)
             ]
             good = [*intact, False].index(False)
+            for (_, entry), read in zip(batch[:good], records, strict=False):
+                self.pool.keep(rest, entry.blocks, read.buffers)
             if good:
                 end = min(batch[good - 1][1].blocks.stop, part.blocks.stop)
                 progress.blocks = end - part.blocks.start

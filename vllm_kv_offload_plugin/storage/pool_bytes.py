@@ -1,11 +1,16 @@
 """Finds the bytes of a record in one worker's pool."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .tier import Buffer, page_aligned
 from .work import Part
+
+Places = Sequence[Sequence[range]]
+"""For each group, the stretches of a block's bytes that records hold, in their order there."""
 
 
 class PoolBytes:
@@ -14,9 +19,8 @@ class PoolBytes:
         pool: Buffer,
         frame_bytes: int,
         block_frames: Sequence[int],
-        places: Sequence[Sequence[range]],
+        places: Places,
     ) -> None:
-        """`places` has, for each group, the stretches of a block's bytes that records hold."""
         self._pool = pool
         self._frame_bytes = frame_bytes
         self._block_frames = block_frames
@@ -51,6 +55,61 @@ class PoolBytes:
         if after := blocks.stop - stop:
             buffers.append(page_aligned(after * size))
         return buffers
+
+    def room(self, part: Part, blocks: range) -> list[Buffer]:
+        """The buffers to read these blocks into. Pass them to `keep` once they are verified."""
+        return self.of(part, blocks)
+
+    def keep(self, part: Part, blocks: range, buffers: Sequence[Buffer]) -> None:
+        """`blocks` are the first of those that `room` was asked for."""
+
+
+class GatheredBytes(PoolBytes):
+    """For records that hold many small stretches of a block, such as one KV head's.
+
+    They pass through memory of their own. numpy moves the stretches without the GIL.
+    """
+
+    def __init__(
+        self,
+        pool: Buffer,
+        frame_bytes: int,
+        block_frames: Sequence[int],
+        places: Places,
+    ) -> None:
+        super().__init__(pool, frame_bytes, block_frames, [()] * len(places))
+        self.block_bytes = [sum(map(len, group)) for group in places]
+        edges = [edge for group in places for p in group for edge in (p.start, p.stop)]
+        row_bytes = math.gcd(frame_bytes, *edges)
+        self._rows = pool.view(np.dtype((np.void, row_bytes)))
+        self._frame_rows = frame_bytes // row_bytes
+        starts = [[at for p in group for at in p[::row_bytes]] for group in places]
+        self._places = [
+            np.divmod(np.array(group, np.int64) // row_bytes, self._frame_rows) for group in starts
+        ]
+
+    def _rows_of(self, part: Part, blocks: range) -> NDArray[np.int64]:
+        count, first = self._block_frames[part.group], part.blocks.start
+        own = part.frames[(blocks.start - first) * count : (blocks.stop - first) * count]
+        frame, within = self._places[part.group]
+        rows = np.array(own, np.int64).reshape(-1, count)[:, frame] * self._frame_rows + within
+        return np.ravel(rows)
+
+    def of(self, part: Part, blocks: range) -> list[Buffer]:
+        (buffer,) = self.room(part, blocks)
+        # Any other mode would go through yet another buffer.
+        np.take(self._rows, self._rows_of(part, blocks), 0, buffer.view(self._rows.dtype), "clip")
+        return [buffer]
+
+    def room(self, part: Part, blocks: range) -> list[Buffer]:
+        return [page_aligned(len(blocks) * self.block_bytes[part.group])]
+
+    def keep(self, part: Part, blocks: range, buffers: Sequence[Buffer]) -> None:
+        own = range(max(blocks.start, part.blocks.start), min(blocks.stop, part.blocks.stop))
+        if own:
+            size = self.block_bytes[part.group]
+            content = buffers[0][(own.start - blocks.start) * size :][: len(own) * size]
+            self._rows[self._rows_of(part, own)] = content.view(self._rows.dtype)
 
 
 def _within_frames(places: Iterable[range], frame_bytes: int) -> Iterator[tuple[int, int, int]]:

@@ -5,7 +5,6 @@ from functools import partial
 from itertools import islice
 
 from .format.catalog import Catalog
-from .format.labels import has_version_1
 from .tier import Tier
 from .work import Search
 
@@ -29,7 +28,7 @@ def last_present(low: int, high: int, are_present: Callable[[list[int]], list[bo
 
 
 def plain_reach(
-    tier: Tier, catalog: Catalog, group: int, start: int, stop: int, is_expected: bool = False
+    tier: Tier, catalog: Catalog, group: int, start: int, stop: int, is_expected: Callable[[], bool]
 ) -> int:
     """How far engines of format version 1 have stored a group of full attention."""
     prober, span = _Prober(tier, catalog, [group], 0), catalog.span
@@ -41,8 +40,7 @@ def plain_reach(
     spans = last_present(start // span, stop // span, are_present)
     # Each shorter form of the next record has a name of its own, and would cost a request.
     short = range(max(spans * span, start) + 1, min((spans + 1) * span, stop + 1))
-    is_expected |= spans > start // span
-    is_likely = short and (is_expected or has_version_1(tier, catalog.namespace.model))
+    is_likely = short and (spans > start // span or is_expected())
     return max([start, spans * span, *(prober.with_last_records(short) if is_likely else ())])
 
 

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import field_validator
 
 from .. import migration
 from ..config import AccessMode, ConfigError, Size, StrictSettings
@@ -17,6 +18,7 @@ Buffer: TypeAlias = NDArray[np.uint8]
 PAGE_BYTES = 4096
 LARGE_PACK_BYTES = 16 << 20
 """For stores that are known to take it. Each record costs a millisecond or so of the GIL."""
+_VARIABLE = re.compile(r"[A-Za-z_]\w*")
 _KEY_NAME = re.compile(r"[0-9a-f]{64}")
 
 
@@ -64,6 +66,15 @@ class TierSettings(StrictSettings):
     locality: Literal["LOCAL", "REMOTE"] | None = None
     enable_kv_events: bool = False
     max_write_bytes_per_day: Size | None = None
+    encryption_key_env: tuple[str, ...] | None = None
+
+    @field_validator("encryption_key_env", mode="before")
+    @classmethod
+    def _check_key_names(cls, value: object) -> object:
+        names = value if isinstance(value, list | tuple) and value else [value]
+        if value is None or all(isinstance(n, str) and _VARIABLE.fullmatch(n) for n in names):
+            return value and names
+        raise ValueError("expected an environment variable's name, or a list of them, and no key")
 
     @property
     def reads(self) -> bool:
@@ -87,7 +98,6 @@ class Tier(ABC):
     """Where each request is costly: how many tokens a record should hold at least."""
 
     _pack_bytes = 4 << 20
-    _version_1_label = b"", 0.0, False
 
     def __init__(self, settings: Any) -> None:
         """Must not connect or touch anything: the scheduler makes one too, to check settings."""
@@ -163,9 +173,10 @@ def key_named(name: str) -> bytes | None:
     return bytes.fromhex(name) if _KEY_NAME.fullmatch(name) else None
 
 
-def require_extra(extra: str, module: str) -> None:
+def require_extra(extra: str, module: str, user: str = "", package: str = "") -> None:
     if find_spec(module) is None:
+        user, package = user or f"The {extra} tier", package or module
         raise ConfigError(
-            f"The {extra} tier needs the package {module}. In a clone of the plugin, run: "
-            f"pip install '.[{extra}]'. Or run: pip install {module}"
+            f"{user} needs the package {package}. In a clone of the plugin, run: "
+            f"pip install '.[{extra}]'. Or run: pip install {package}"
         )

@@ -109,11 +109,14 @@ class TierContract:
     ) -> None:
         other, key = open_tier(settings), os.urandom(32)
 
-        def race(number: int) -> set[int]:
+        def race(number: int) -> Any:
             user = (tier, other)[number % 2]
             user.write([Record(key, buffers(300_000, fill=number))])
-            return set(read_back(user, key, 300_000))
+            return read_back(user, key, 300_000)
 
         with ThreadPoolExecutor(4) as threads:
-            assert all(len(values) == 1 for values in threads.map(race, range(12)))
+            seen = list(threads.map(race, range(12)))
+        # While the first write is under way, a store may skip another, and show neither.
+        assert all(value is None or len(set(value)) == 1 for value in seen)
+        assert len(set(read_back(other, key, 300_000))) == 1
         other.close()

@@ -21,6 +21,8 @@ _QUEUED_SHARE = 0.5
 # These bound the work of a step, however long the queue is.
 _MOST_PROBES_IN_A_STEP, _MOST_READS_IN_A_STEP, _MOST_PASSED = 256, 256, 8
 _MOST_EARLY_IN_A_STEP = 8
+# For a prompt that is awaited, the pause before the next probe is a share of the wait so far.
+_SHORTEST_PAUSE_S, _PAUSE_SHARE = 0.005, 0.25
 
 
 @dataclass(eq=False, slots=True)
@@ -44,6 +46,7 @@ class _Prefetch:
     """Whether its hit is too long for RAM, and is read only once it has device blocks."""
     is_early: bool = False
     """Whether its request is only expected. Then it holds no room, and waits for none."""
+    first_probed_at: float = 0.0
 
     @property
     def best_end(self) -> int:
@@ -59,6 +62,7 @@ class Prefetches:
         prefill_rate: Rate | None,
         least_gain_tokens: int,
         may_stream: Callable[[], bool],
+        await_s: float,
     ) -> None:
         """With a `prefill_rate`, a read that is clearly slower than computing is left out."""
         self._tiers = tiers
@@ -67,10 +71,12 @@ class Prefetches:
         self._prefill_rate = prefill_rate
         self._least_gain_tokens = least_gain_tokens
         self._may_stream = may_stream
+        self._await_s = await_s
         self._layout = ram.layout
         self._all: dict[ReqContext, _Prefetch] = {}
         self._unprobed: dict[_Prefetch, None] = {}
         self._awaiting_room: dict[_Prefetch, None] = {}
+        self._probed_again_at: dict[_Prefetch, float] = {}
         self._held_frames = 0
         self._probes_left = _MOST_PROBES_IN_A_STEP
 
@@ -110,7 +116,9 @@ class Prefetches:
         """The request goes on now. Say why it gets no more from the tiers."""
         if (prefetch := self._all.get(context)) is None:
             return
-        if prefetch in self._awaiting_room:
+        if prefetch in self._probed_again_at:
+            self._note(prefetch, Reason.TOO_SLOW, prefetch.limit)
+        elif prefetch in self._awaiting_room:
             self._note(prefetch, Reason.TOO_SLOW, prefetch.best_end)
         elif prefetch.unanswered and self._is_worth_a_wait(prefetch, device_tokens):
             self._note(prefetch, Reason.TOO_SLOW, prefetch.limit)
@@ -136,7 +144,7 @@ class Prefetches:
                 return True
             self._probes_left -= 1
             self._probe(prefetch)
-        if prefetch.unanswered:
+        if prefetch.unanswered or prefetch in self._probed_again_at:
             return self._is_worth_a_wait(prefetch, device_tokens)
         return prefetch in self._awaiting_room
 
@@ -163,6 +171,9 @@ class Prefetches:
         return self._fetch(prefetch), portions
 
     def plan_step(self) -> None:
+        for prefetch, due in list(islice(self._probed_again_at.items(), _MOST_PROBES_IN_A_STEP)):
+            if due <= self._ram.now:
+                self._probe(prefetch)
         for prefetch in list(islice(self._unprobed, self._probes_left)):
             self._probe(prefetch)
         self._probes_left = _MOST_PROBES_IN_A_STEP
@@ -194,6 +205,7 @@ class Prefetches:
     def _settle(self, prefetch: _Prefetch) -> None:
         prefetch.unanswered = set()
         self._unprobed.pop(prefetch, None)
+        self._probed_again_at.pop(prefetch, None)
         self._awaiting_room.pop(prefetch, None)
 
     def _in_ram(self, prefetch: _Prefetch) -> tuple[int, int]:
@@ -210,6 +222,9 @@ class Prefetches:
 
     def _probe(self, prefetch: _Prefetch) -> None:
         request = prefetch.request
+        if prefetch in self._unprobed:
+            prefetch.first_probed_at = self._ram.now
+        prefetch.holdings = {}
         keys = request.current_keys()
         loadable = min(request.loadable_tokens() // self._layout.chunk_tokens, len(keys))
         is_long = (
@@ -250,7 +265,12 @@ class Prefetches:
             if max((held.end(prefetch.limit) for held in faster), default=0) < prefetch.limit:
                 return
         self._settle(prefetch)
-        if prefetch.best_end > self._ram.capacity_chunks:
+        waited = self._ram.now - prefetch.first_probed_at
+        is_short = prefetch.holdings and prefetch.best_end < prefetch.limit
+        if prefetch.request.awaits_prefill and is_short and waited < self._await_s:
+            pause = max(waited * _PAUSE_SHARE, _SHORTEST_PAUSE_S)
+            self._probed_again_at[prefetch] = self._ram.now + pause
+        elif prefetch.best_end > self._ram.capacity_chunks:
             start = prefetch.request.device_hit() // self._layout.chunk_tokens
             prefetch.is_streamed = not self._is_too_slow(
                 prefetch, self._portions(prefetch, start), start

@@ -10,6 +10,8 @@ from ..storage.work import Adapter
 
 class TierRequest(Protocol):
     context: ReqContext
+    awaits_prefill: bool
+    """Whether another engine has just computed its prompt, and may still be writing it."""
 
     @property
     def adapter(self) -> Adapter | None: ...

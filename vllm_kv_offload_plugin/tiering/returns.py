@@ -28,6 +28,7 @@ class _Return:
     source: Origin | None
     localities: set[str | None]
     overdue_at: float
+    awaits_prefill: bool = False
 
     def current_keys(self) -> Keys:
         return self.keys

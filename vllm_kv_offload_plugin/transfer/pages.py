@@ -1,7 +1,9 @@
 """Where each block's bytes lie in the device's cache, found from the tensors' strides."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate, product
+from operator import itemgetter
 
 import torch
 
@@ -47,18 +49,34 @@ def shown_regions(pages: DevicePages, group: int) -> list[torch.Tensor]:
 
 def places_in_block(pages: DevicePages, group: int, parts: Iterable[torch.Tensor]) -> list[range]:
     """Where the rows of `parts`, which lie within the group's regions, are in a block's bytes."""
-    regions = pages.regions[group]
-    offsets = [0, *accumulate(region.shape[1] for region in regions)]
+    place = _placer(pages.regions[group])
+    return [place(part.data_ptr(), part.shape[1]) for part in parts]
 
-    def place(part: torch.Tensor) -> range:
-        start = next(
-            offset + part.data_ptr() - region.data_ptr()
-            for region, offset in zip(regions, offsets, strict=False)
-            if 0 <= part.data_ptr() - region.data_ptr() < region.shape[1]
-        )
-        return range(start, start + part.shape[1])
 
-    return list(map(place, parts))
+def places_of_head(pages: DevicePages, group: int, layer: int, head: int) -> list[range]:
+    """Where one head of a layer is in a block's bytes, token by token, with neighbours merged.
+
+    vLLM shows a layer as [kernel block, head, token, content].
+    """
+    view, place = pages.layers[group][layer][0, :, head], _placer(pages.regions[group])
+    (blocks, tokens, content), item = view.shape, view.itemsize
+    if view.stride(1) == content:
+        tokens, content = 1, tokens * content
+    steps = product(range(blocks), range(tokens))
+    starts = [(block * view.stride(0) + token * view.stride(1)) * item for block, token in steps]
+    return [place(view.data_ptr() + start, content * item) for start in starts]
+
+
+def _placer(regions: Sequence[torch.Tensor]) -> Callable[[int, int], range]:
+    """Turns an address and a length in block 0 into a stretch of a block's bytes."""
+    offsets = accumulate((region.shape[1] for region in regions), initial=0)
+    starts = sorted(zip([region.data_ptr() for region in regions], offsets, strict=False))
+
+    def place(address: int, length: int) -> range:
+        first, offset = starts[bisect_right(starts, address, key=itemgetter(0)) - 1]
+        return range(offset + address - first, offset + address - first + length)
+
+    return place
 
 
 def _by_block(tensor: torch.Tensor, num_blocks: int) -> torch.Tensor:

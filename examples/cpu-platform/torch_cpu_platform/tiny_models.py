@@ -33,6 +33,7 @@ CONFIGS = {
         **SHAPE | {"num_key_value_heads": 4}, kv_lora_rank=512, qk_rope_head_dim=64,
         q_lora_rank=64, qk_nope_head_dim=32, v_head_dim=32, first_k_dense_replace=4,
     ),
+    "moe": hf.MixtralConfig(**SHAPE, num_local_experts=4, num_experts_per_tok=2),
     "local": hf.Llama4TextConfig(
         **SHAPE, attention_chunk_size=160, no_rope_layers=[1, 1, 1, 0], head_dim=32,
         intermediate_size_mlp=256, interleave_moe_layer_step=0, moe_layers=[],

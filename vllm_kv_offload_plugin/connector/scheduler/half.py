@@ -1,13 +1,14 @@
 """The scheduler half: follows each request through vLLM's hooks. It decides, and never blocks."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ...jobs import Job, JobTable
 from ...logs import ThrottledWarning, logger
 from ...observe.accounting import Accounting, Start
-from ...observe.events import Event, Events
+from ...observe.events import Event
 from ...observe.gauges import PoolGauges
 from ...observe.metrics import Tally
 from ...spec import OffloadingSpec
@@ -19,6 +20,7 @@ from ..model import Model
 from ..vllm.protocols import DeviceCache, Request, Step, Tables
 from . import params, setup
 from .device_blocks import DeviceBlocks
+from .kv_events import KvEvents
 from .loads import Loads
 from .long_prompts import LongPrompts
 from .lookups import Lookup, Lookups
@@ -53,20 +55,12 @@ class SchedulerHalf:
         self._settings, self._model, self._device, self._clock = settings, model, device, clock
         self._requests: dict[str, Tracked] = {}
         self._never_allocated: set[Tracked] = set()
-        self._events = None
-        if model.event_labels:
-            self._events = Events(
-                model.layout,
-                model.event_labels,
-                model.hash_tokens,
-                pool.num_hash_lookahead_tokens,
-                settings.self_describing_kv_events,
-            )
+        self._events = events = KvEvents(model, settings, pool)
         # A tier is reached through RAM, and should have the KV before a crash can lose it.
         on_device = device_chunks(model, device) if settings.spill and not tiers else 0
         staging = setup.set_staging_aside(spec, model, plan, tiers)
         frame_count = plan.frame_count - (staging.frame_count if staging else 0)
-        self._ram = ram = setup.open_ram(spec, plan, frame_count, self._events, on_device)
+        self._ram = ram = setup.open_ram(spec, plan, frame_count, events.source, on_device)
         self._jobs = jobs = JobTable(handshakes[0].worker_count)
         self._tally = tally = Tally()
         self._blocks = blocks = DeviceBlocks(pool)
@@ -85,14 +79,16 @@ class SchedulerHalf:
             tiers, model, handshakes[0].stored_chunk_bytes, jobs, tally
         )
         reads = Reads(ram, frame_bytes)
-        writers = [Writer(t, ram, self._events, plan.frame_bytes) for t in links if t.traits.writes]
+        writers = [
+            Writer(t, ram, events.source, plan.frame_bytes) for t in links if t.traits.writes
+        ]
         long_prompts = None
         if staging:
             long_prompts = LongPrompts(
                 model, device, blocks, ram, self._points, staging, reads, writers, jobs, tally
             )
         self._tiers = Tiers(
-            links, outbox, settings, ram, self._points, reads, writers, long_prompts
+            links, outbox, jobs, settings, ram, self._points, reads, writers, long_prompts
         )
         self._starvation = Starvation(
             blocks, settings.lookup_timeout_s, settings.transfer_timeout_s
@@ -249,9 +245,7 @@ class SchedulerHalf:
         if not (loads or stores or only_waits):
             return for_tiers
         loads, stores = [*loads, *for_tiers.loads], [*stores, *for_tiers.stores]
-        return Orders(
-            loads, stores, for_tiers.tier_orders, for_tiers.weights_may_differ, only_waits
-        )
+        return replace(for_tiers, loads=loads, stores=stores, only_waits=only_waits)
 
     def _note_preemptions(self, step: Step) -> None:
         for request_id in sorted(step.preempted_req_ids or ()):
@@ -275,7 +269,7 @@ class SchedulerHalf:
         """Returns the step's KV events."""
         self._blocks.postpone_reuse()
         self._tiers.end_step(self._clock)
-        return self._events.take() if self._events else ()
+        return self._events.take()
 
     def hits_by_tier(self, request: Request) -> dict[str, int]:
         return self._accounting.hits_by_tier(self._requests[request.request_id].context)
@@ -321,7 +315,8 @@ class SchedulerHalf:
     @property
     def is_busy(self) -> bool:
         """Whether steps are needed to send orders or fetch reports. Stuck jobs don't count."""
-        return bool(self._jobs.unfinished or self._store_jobs.has_planned or self._tiers.is_busy)
+        has_jobs = self._jobs.unfinished or self._store_jobs.has_planned
+        return bool(has_jobs or self._tiers.is_busy or self._events.is_busy)
 
     def take_metrics(self) -> dict[str, Any]:
         self._gauges.update(self._blocks.quarantined_blocks)

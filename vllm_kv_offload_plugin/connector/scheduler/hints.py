@@ -56,7 +56,7 @@ def hints_of(context: ReqContext) -> Hints:
 def _from_params(context: ReqContext) -> float | None:
     """vLLM's OpenAI server has no field for `kv_hints`."""
     given = context.kv_transfer_params
-    if params.checked(given, "finished", False, "true or false", lambda v: type(v) is bool):
+    if params.flag(context, "finished"):
         return math.inf
     seconds = params.checked(given, "returns_in_s", None, "a positive number", _is_duration)
     return seconds and float(min(seconds, _LATEST_RETURN_S))

@@ -74,6 +74,11 @@ def _is_name(value: Any) -> bool:
     return isinstance(value, str) and len(value) <= _LONGEST_NAME
 
 
+def flag(context: ReqContext, name: str) -> bool:
+    params = context.kv_transfer_params
+    return bool(checked(params, name, False, "true or false", lambda value: type(value) is bool))
+
+
 def token_limit(context: ReqContext, name: str) -> int:
     params, expected = context.kv_transfer_params, "a whole number of tokens, 0 or more"
     limit: int = checked(params, name, _UNLIMITED, expected, lambda n: type(n) is int and n >= 0)

@@ -3,7 +3,7 @@
 from ...cache.context import ReqContext
 from ...cache.keys import Keys
 from ...logs import ThrottledWarning
-from ...observe.events import Origin
+from ...observe.events import MediaItem, Origin
 from ...storage.work import Adapter
 from ..model import Model
 from ..vllm.protocols import DeviceCache, Request
@@ -19,6 +19,7 @@ class Tracked:
         "_device",
         "_keys",
         "_model",
+        "awaits_prefill",
         "context",
         "hints",
         "max_load_tokens",
@@ -36,6 +37,7 @@ class Tracked:
         self.phase = Phase.QUEUED
         self.max_load_tokens = params.token_limit(context, "max_load_tokens")
         self.max_offload_tokens = params.token_limit(context, "max_offload_tokens")
+        self.awaits_prefill = params.flag(context, "await_prefill")
         self._model = model
         self._device = device
         self._keys = Keys()
@@ -78,6 +80,11 @@ class Tracked:
             request.all_token_ids,
             lora.lora_int_id if lora else None,
             lora.lora_name if lora else None,
+            request.cache_salt,
+            [
+                MediaItem(item.identifier, (at := item.mm_position).offset, at.offset + at.length)
+                for item in request.mm_features
+            ],
         )
 
     def device_hit(self) -> int:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from ...cache.costs import Rate
 from ...cache.ram import Ram
 from ...config import Settings
+from ...jobs import JobTable
 from ...logs import ThrottledWarning
 from ...observe.accounting import Accounting
 from ...tiering.backup import Backups
@@ -19,12 +20,15 @@ from ...tiering.tasks import TierOrder
 from ...tiering.writes import Writer
 from ..messages import NO_ORDERS, Orders
 from ..vllm.protocols import Block, Step
+from .fingerprints import Ended, FingerprintJob
 from .long_prompts import LongPrompts
 from .requests import Tracked
 from .resume_points import ResumePoints
 
 # A step with fewer prompt tokens than this says little about the rate of prefill.
 _SMALLEST_PREFILL = 32
+# Of lookup_timeout_s, for a prefill engine's writes. The rest is for reading what has come.
+_AWAITED_SHARE = 0.5
 
 _warn = ThrottledWarning()
 
@@ -34,6 +38,7 @@ class Tiers:
         self,
         links: Sequence[TierLink],
         outbox: list[TierOrder],
+        jobs: JobTable,
         settings: Settings,
         ram: Ram,
         points: ResumePoints,
@@ -42,7 +47,7 @@ class Tiers:
         long_prompts: LongPrompts | None,
     ) -> None:
         self._links, self._outbox, self._ram, self._points = links, outbox, ram, points
-        self._reads, self._long = reads, long_prompts
+        self._jobs, self._reads, self._long = jobs, reads, long_prompts
         self._weights_are_fixed = settings.weights_are_fixed
         self._prefill_rate = Rate(memory=0.9)
         self.prefetches = Prefetches(
@@ -52,6 +57,7 @@ class Tiers:
             self._prefill_rate if settings.load_or_recompute else None,
             settings.tier_min_tokens if settings.load_or_recompute else 0,
             lambda: long_prompts is not None and long_prompts.is_usable,
+            settings.lookup_timeout_s * _AWAITED_SHARE,
         )
         self._returns = Returns({link.traits.locality for link in links})
         self._backups = Backups(writers, ram, settings.transfer_timeout_s)
@@ -60,6 +66,7 @@ class Tiers:
         self._last_step_end = 0.0
         self._awaits_new_weights = False
         self._weights_may_differ = False
+        self._fingerprints: Ended = []
 
     def may_yet_help(self, tracked: Tracked, device_tokens: int) -> bool:
         """Part of each lookup."""
@@ -133,10 +140,14 @@ class Tiers:
         else:
             self._plan_reads_and_writes(scheduled)
         loads, stores = self._long.plan_step() if self._long else ((), ())
-        if not (loads or stores or self._outbox or self._weights_may_differ):
+        if not (loads or stores or self._outbox or self._weights_may_differ or self._fingerprints):
             return NO_ORDERS
-        orders = Orders(loads, stores, self._outbox[:], self._weights_may_differ)
+        job_id = None
+        if self._weights_may_differ:
+            job_id = FingerprintJob(self._jobs, self._fingerprints).id
+        orders = Orders(loads, stores, self._outbox[:], job_id, self._fingerprints[:])
         self._outbox.clear()
+        self._fingerprints.clear()
         self._weights_may_differ = False
         return orders
 

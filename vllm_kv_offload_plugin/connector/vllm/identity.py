@@ -49,19 +49,34 @@ def describe(
         return internals.models_of(runner)
 
     return Engine(
-        f"{config.served_model_name} (vLLM {compat.RELEASE}, "
-        f"TP {parallel.tensor_parallel_size}, PP {parallel.pipeline_parallel_size})",
-        _describe_settings(vllm_config, kv_cache_config, model, pages.device),
+        label(vllm_config, f"TP {parallel.tensor_parallel_size}"),
+        describe_settings(vllm_config, kv_cache_config, model, pages),
         _describe_pages(vllm_config, model, pages, stored),
         (config.model, config.revision),
         models,
     )
 
 
-def _describe_settings(
-    vllm_config: VllmConfig, kv_cache_config: KVCacheConfig, model: Model, device: torch.device
+def label(config: VllmConfig, tp: str) -> str:
+    name, stages = config.model_config.served_model_name, config.parallel_config
+    return f"{name} (vLLM {compat.RELEASE}, {tp}, PP {stages.pipeline_parallel_size})"
+
+
+def backend_of(config: VllmConfig, layer: str) -> str | None:
+    module = config.compilation_config.static_forward_context.get(layer)
+    find = getattr(module, "get_attn_backend", None)
+    return find().__qualname__ if find else None
+
+
+def describe_settings(
+    vllm_config: VllmConfig,
+    kv_cache_config: KVCacheConfig,
+    model: Model,
+    pages: DevicePages,
+    has_tp: bool = True,
 ) -> dict[str, Any]:
-    speculative = vllm_config.speculative_config
+    speculative, device = vllm_config.speculative_config, pages.device
+    parallel = [name for name in _PARALLEL_SETTINGS if has_tp or name != "tensor_parallel_size"]
     draft = speculative and speculative.draft_model_config
     multimodal = vllm_config.model_config.multimodal_config
     return {
@@ -70,7 +85,7 @@ def _describe_settings(
         "draft": draft and [speculative.method, _describe_model(draft)],
         "multimodal": multimodal and [multimodal.compute_hash(), multimodal.mm_processor_kwargs],
         "cache": [getattr(vllm_config.cache_config, name, None) for name in _CACHE_SETTINGS],
-        "parallel": [getattr(vllm_config.parallel_config, name) for name in _PARALLEL_SETTINGS],
+        "parallel": [getattr(vllm_config.parallel_config, name) for name in parallel],
         "layout": kv_cache_config.kv_cache_layout,
         "groups": [(g.kind.name, g.block_tokens, g.span_tokens) for g in model.layout.groups],
         "device": _describe_cpu()
@@ -108,18 +123,13 @@ def _describe_pages(
     stored: Sequence[Sequence[torch.Tensor]],
 ) -> list[Any]:
     """Nothing here depends on the number of blocks, which differs from one start to the next."""
-    modules = vllm_config.compilation_config.static_forward_context
-
-    def backend(name: str) -> str | None:
-        find = getattr(modules.get(name), "get_attn_backend", None)
-        return find().__qualname__ if find else None
 
     def order(layer: torch.Tensor) -> list[int]:
         dims = [dim for dim in range(layer.dim()) if layer.shape[dim] > 1]
         return sorted(dims, key=layer.stride)
 
     return [
-        [[(name, backend(name)) for name in names] for names in model.layer_names],
+        [[(name, backend_of(vllm_config, name)) for name in names] for names in model.layer_names],
         [[(t.dtype, tuple(t.shape[1:]), order(t)) for t in group] for group in pages.layers],
         [[region.shape[1] for region in group] for group in stored],
     ]

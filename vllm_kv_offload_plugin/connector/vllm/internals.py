@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Iterator
 from typing import Any
 
-from .protocols import Request
+from .protocols import BlockPool, Request
 
 
 def _callers(*names: str) -> Iterator[Any]:
@@ -59,3 +59,16 @@ def fail_waiting_request(request: Request, reason: str) -> None:
     structured.grammar = RuntimeError(reason)
     request.structured_output_request = structured  # type: ignore[attr-defined]
     request.status = RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR
+
+
+class ResetWatch:
+    """vLLM tells a connector nothing of a reset of the device alone, so we read its events."""
+
+    def __init__(self, pool: BlockPool) -> None:
+        self._pool = pool
+        self._queue = pool.kv_event_queue
+
+    def was_cleared(self) -> bool:
+        """In `take_events`, when the pool has just given up its list for a new one."""
+        taken, self._queue = self._queue, self._pool.kv_event_queue
+        return any(type(event).__name__ == "AllBlocksCleared" for event in taken)

@@ -18,6 +18,8 @@ class Request(Protocol):
     """Client input."""
     kv_hints: Any
     lora_request: Lora | None
+    cache_salt: str | None
+    mm_features: Sequence[Any]
     prompt_embeds: object
     resumable: bool
     """Whether it is a streaming session, whose prompt grows."""
@@ -49,6 +51,7 @@ class BlockPool(Protocol):
     blocks: Sequence[Block]
     num_gpu_blocks: int
     num_hash_lookahead_tokens: int
+    kv_event_queue: list[Any]
 
     def get_num_free_blocks(self) -> int: ...
     def get_cached_block(self, block_hash: bytes, groups: list[int], /) -> list[Block] | None: ...

@@ -18,6 +18,7 @@ from ..worker.half import WorkerHalf
 from ..worker.identity import Identity
 from ..worker.startup import Storage, start_worker
 from . import identity, peers
+from .canonical import canonical_slices
 from .reuse import why_layers_forbid_reuse
 from .tensors import find_pages, stored_regions
 
@@ -82,5 +83,8 @@ def build_worker(
     if tiers:
         regions = stored_regions(config, model, kv_cache_config, pages)
         engine = identity.describe(config, kv_cache_config, model, pages, regions)
-        storage = Storage(tiers, regions, Identity(engine, place.rank))
+        slices = None
+        if spec.settings.canonical_layout:
+            slices = canonical_slices(config, kv_cache_config, model, pages, place)
+        storage = Storage(tiers, regions, Identity(engine, place.rank), slices)
     return start_worker(spec, pages, place, storage, clock)

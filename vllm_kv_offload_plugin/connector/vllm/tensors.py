@@ -22,7 +22,7 @@ def find_pages(
             for name, spec in specs.items()
             for tensor_and_size in _sized(kv_caches[name], spec.page_size_bytes)
         ]
-        for specs in _layer_specs(model, kv_cache_config)
+        for specs in layer_specs(model, kv_cache_config)
     ]
     return DevicePages(
         [[tensor for tensor, _ in group] for group in groups],
@@ -32,7 +32,7 @@ def find_pages(
     )
 
 
-def _layer_specs(model: Model, kv_cache_config: KVCacheConfig) -> list[dict[str, Any]]:
+def layer_specs(model: Model, kv_cache_config: KVCacheConfig) -> list[dict[str, Any]]:
     return [compat.layer_specs(kv_cache_config.kv_cache_groups[i]) for i in model.vllm_group_ids]
 
 
@@ -51,13 +51,13 @@ def stored_regions(
     modules = vllm_config.compilation_config.static_forward_context
     return [
         pages.regions[group]
-        if any(_may_use_padding(spec, modules.get(name)) for name, spec in specs.items())
+        if any(may_use_padding(spec, modules.get(name)) for name, spec in specs.items())
         else shown_regions(pages, group)
-        for group, specs in enumerate(_layer_specs(model, kv_cache_config))
+        for group, specs in enumerate(layer_specs(model, kv_cache_config))
     ]
 
 
-def _may_use_padding(spec: Any, layer: Any) -> bool:
+def may_use_padding(spec: Any, layer: Any) -> bool:
     """A backend that splits a padded page into kernel blocks spreads them over all of it."""
     if isinstance(spec, MambaSpec) or not getattr(spec, "page_size_padded", None):
         return False

@@ -113,8 +113,6 @@ class WorkerHalf:
     def start_tier_jobs(self, orders: Orders) -> None:
         if self._tiers is not None:
             self._tiers.start(orders)
-        else:  # It has no KV, or another rank fills and saves the pool that they share.
-            self._reports += [Report(order.job_id, JobEnd.DONE) for order in orders.tier_orders]
 
     def start_stores(self, orders: Orders) -> None:
         for job_id, copies in orders.stores:

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from huggingface_hub import try_to_load_from_cache
 
 from ...logs import logger
 from ...storage.format.catalog import Namespace
-from .weights import digest_checkpoint, digest_tensors
+from .checkpoints import digest_checkpoint, local_folder
+from .weights import digest_tensors
 
 
 class Engine(NamedTuple):
@@ -31,8 +31,8 @@ class Identity:
 
     def __init__(self, engine: Engine, shard: int) -> None:
         self._engine = engine
-        self._settings = _digest(engine.settings)
-        self._shard = _digest([shard, engine.pages])
+        self._settings = digest(engine.settings)
+        self._shard = digest([shard, engine.pages])
         self._checkpoint: bytes | None = None
         self._is_first = True
 
@@ -56,7 +56,7 @@ class Identity:
         # Some kernels repack a weight out of sight, and leave an empty one behind.
         hidden = any(name.endswith(".weight") and not t.numel() for name, t in tensors)
         name, revision = self._engine.checkpoint
-        if is_first and (folder := _local_folder(name, "config.json", revision)):
+        if is_first and (folder := local_folder(name, "config.json", revision)):
             self._checkpoint = digest_checkpoint(folder, whole=hidden)
         if hidden and not (is_first and self._checkpoint):
             raise RuntimeError("they are repacked in memory, and no checkpoint is known to match")
@@ -73,19 +73,8 @@ def _tensors(models: Sequence[torch.nn.Module]) -> list[tuple[str, torch.Tensor]
     ]
 
 
-def _local_folder(name: str, known_file: str, revision: str | None = None) -> Path | None:
-    """A folder, or a Hugging Face repository that has been downloaded. Downloads nothing."""
-    if (folder := Path(name).expanduser()).is_dir():
-        return folder
-    try:
-        cached = try_to_load_from_cache(name, known_file, revision=revision)
-    except ValueError:  # Not a repository's name either.
-        return None
-    return Path(cached).parent if isinstance(cached, str) else None
-
-
 def locate_adapter(path: str) -> Path | None:
-    return _local_folder(path, "adapter_config.json")
+    return local_folder(path, "adapter_config.json")
 
 
 def as_text(description: Any) -> str:
@@ -95,5 +84,5 @@ def as_text(description: Any) -> str:
     return json.dumps(description, sort_keys=True, default=plain)
 
 
-def _digest(description: Any) -> bytes:
+def digest(description: Any) -> bytes:
     return hashlib.sha256(as_text(description).encode()).digest()

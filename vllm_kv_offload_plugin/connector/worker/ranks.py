@@ -27,6 +27,8 @@ class Peers(NamedTuple):
     """Each so many consecutive ranks hold the same bytes."""
     local_replicas: int
     """Data-parallel replicas on this host."""
+    gather_experts: Callable[[Any], list[Any]]
+    """Like `gather`, over the replicas that hold one model's experts between them."""
 
 
 @dataclass(frozen=True)

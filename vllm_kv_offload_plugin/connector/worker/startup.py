@@ -8,12 +8,15 @@ import torch
 from ...cache.groups import KVLayout
 from ...spec import OffloadingSpec
 from ...storage.format.catalog import Namespace
-from ...storage.pool_bytes import PoolBytes
+from ...storage.pool_bytes import GatheredBytes, Places, PoolBytes
+from ...storage.shapes import Shape
 from ...storage.tier import Tier
 from ...transfer.pages import DevicePages, places_in_block
+from ...transfer.pool import HostPool
 from ...transfer.proof import open_proven_handler
 from ..messages import Handshake
 from .half import WorkerHalf
+from .naming import Naming
 from .ranks import Peers, claim_share
 from .tiers import TierWorker
 
@@ -23,6 +26,8 @@ class Storage(NamedTuple):
     regions: Sequence[Sequence[torch.Tensor]]
     """For each group, the bytes of a block that its records hold."""
     identify: Callable[[], Namespace | None]
+    slices: Sequence[tuple[Namespace, Places]] | None
+    """With `canonical_layout`: how a block is cut into records that fit any TP size."""
 
 
 def start_worker(
@@ -37,17 +42,14 @@ def start_worker(
     share = claim_share(
         peers, layout, pages, settings.cpu_bytes_to_use, tier_bytes, defers=settings.async_init
     )
-    regions = storage.regions if storage else ()
-    places = [places_in_block(pages, group, parts) for group, parts in enumerate(regions)]
-    chunk_bytes = max(peers.gather(_largest_dense_chunk(layout, places))) if storage else 0
-    handler = tiers = None
-    if pool := share.pool:
-        handler = open_proven_handler(spec.create_handler, pages, pool)
-        if storage and share.stores:
-            in_pool = PoolBytes(pool.array, pool.frame_bytes, pool.block_frames, places)
-            tiers = TierWorker(
-                storage.tiers, layout, in_pool, chunk_bytes, storage.identify, settings, clock
-            )
+    pool = share.pool
+    handler = open_proven_handler(spec.create_handler, pages, pool) if pool else None
+    tiers, chunk_bytes = None, 0
+    if storage:
+        naming, chunk_bytes = _name_records(storage, layout, pages, pool, peers)
+        groups = [group for group, size in enumerate(pages.block_bytes) if size]
+        own = storage.tiers if pool and share.stores else ()
+        tiers = TierWorker(own, layout, groups, naming, settings, clock)
     handler_name = type(handler).__name__ if handler else None
     return (
         WorkerHalf(pages, share, handler, tiers, settings, clock),
@@ -55,7 +57,34 @@ def start_worker(
     )
 
 
-def _largest_dense_chunk(layout: KVLayout, places: Sequence[Sequence[range]]) -> int:
+def _name_records(
+    storage: Storage, layout: KVLayout, pages: DevicePages, pool: HostPool | None, peers: Peers
+) -> tuple[Naming, int]:
+    """Also returns the `chunk_bytes` of the shape that is written."""
+
+    def largest_chunk(cuts: Sequence[Places]) -> int:
+        sizes = [_largest_dense_chunk(layout, places) for places in cuts]
+        return int(max(peers.gather(max(sizes, default=0))))
+
+    def in_pool(places: Places, kind: type[PoolBytes]) -> PoolBytes | None:
+        return kind(pool.array, pool.frame_bytes, pool.block_frames, places) if pool else None
+
+    whole = [places_in_block(pages, group, parts) for group, parts in enumerate(storage.regions)]
+    written_bytes = whole_bytes = largest_chunk([whole])
+    canonical = None
+    if storage.slices is not None:
+        written_bytes = largest_chunk([places for _, places in storage.slices])
+        slices = [
+            (namespace, own)
+            for namespace, places in storage.slices
+            if (own := in_pool(places, GatheredBytes))
+        ]
+        canonical = Shape(slices, written_bytes)
+    naming = Naming(storage.identify, peers, in_pool(whole, PoolBytes), whole_bytes, canonical)
+    return naming, written_bytes
+
+
+def _largest_dense_chunk(layout: KVLayout, places: Places) -> int:
     """In the bytes that records hold."""
     sizes = [
         sum(map(len, places[group.index])) * (layout.chunk_tokens // group.block_tokens)

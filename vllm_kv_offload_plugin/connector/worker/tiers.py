@@ -7,68 +7,86 @@ from ... import storage
 from ...cache.groups import KVLayout
 from ...config import Settings
 from ...jobs import JobEnd, Report
-from ...storage.access import TierAccess
 from ...storage.adapters import AdapterFingerprints
-from ...storage.format.catalog import Catalog, Namespace
-from ...storage.pool_bytes import PoolBytes
 from ...storage.runner import Ending, TierRunner
+from ...storage.shapes import Shape, Store, TierAccess
 from ...storage.tier import Tier
 from ...storage.work import Holdings, Lane, Progress
 from ...tiering.tasks import TierDetail, TierOrder
 from ..messages import Orders
 from .identity import locate_adapter
+from .naming import Fingerprints, Naming
 
 _FLUSH_TIMEOUT_S = 10.0
 
 
 class TierWorker:
+    """Every rank has one, since all weights count. Only one rank of a shared pool has `tiers`."""
+
     def __init__(
         self,
         tiers: Sequence[Tier],
         layout: KVLayout,
-        pool: PoolBytes,
-        chunk_bytes: int,
-        identify: Callable[[], Namespace | None],
+        groups: Sequence[int],
+        naming: Naming,
         settings: Settings,
         clock: Callable[[], float],
     ) -> None:
-        self._layout = layout
-        self._pool = pool
-        self._chunk_bytes = chunk_bytes
-        self._groups = [group for group, size in enumerate(pool.block_bytes) if size]
-        self._identify = identify
+        """`groups` are those of which this worker has layers."""
+        self._groups = groups
+        self._naming = naming
         self._settings = settings
         self._clock = clock
         self._adapters = AdapterFingerprints(locate_adapter)
+        self._stores = [Store(tier, layout) for tier in tiers]
         self._runners = [TierRunner(t, storage.label(n, t), clock) for n, t in enumerate(tiers)]
         self._reports: list[Report] = []
         for runner in self._runners:
             runner.open()
-        self._namespace = identify()
+        self._shapes = naming.first_shapes()
+        self._unnamed: dict[int, list[TierOrder]] = {}
+        """The orders that wait for the other ranks' part of each fingerprint job."""
 
     def start(self, orders: Orders) -> None:
-        if orders.weights_may_differ:
-            self._namespace = self._identify()
+        for job_id, fingerprints in orders.fingerprints:
+            self._name(job_id, fingerprints)
+        if orders.fingerprint_job is not None:
+            self._fingerprint(orders.fingerprint_job)
         for order in orders.tier_orders:
-            if not order.task.concerns(self._groups):
-                self._reports.append(Report(order.job_id, JobEnd.DONE))
-            elif self._namespace is None:
-                self._reports.append(Report(order.job_id, JobEnd.FAILED))
+            if self._unnamed:
+                self._unnamed[max(self._unnamed)].append(order)
             else:
-                lane, runner = order.task.lane, self._runners[order.tier]
-                settings = self._settings
-                timeout = (
-                    settings.probe_timeout_s if lane is Lane.PROBE else settings.transfer_timeout_s
-                )
-                # Bound now: a write that is still queued at a reset holds the old weights' KV.
-                work = partial(self._run, order, runner.tier, self._namespace)
-                runner.submit(order.job_id, lane, work, timeout)
+                self._submit(order)
+
+    def _fingerprint(self, job_id: int) -> None:
+        own = self._naming.identify()
+        self._reports.append(Report(job_id, JobEnd.DONE, detail=(self._naming.rank, own)))
+        self._unnamed[job_id] = []
+        if self._naming.is_alone:
+            self._name(job_id, [own])
+
+    def _name(self, job_id: int, fingerprints: Fingerprints) -> None:
+        if job_id in self._unnamed:
+            self._shapes = self._naming.shapes_after_reset(fingerprints)
+            for order in self._unnamed.pop(job_id):
+                self._submit(order)
+
+    def _submit(self, order: TierOrder) -> None:
+        if not (self._runners and order.task.concerns(self._groups)):
+            self._reports.append(Report(order.job_id, JobEnd.DONE))
+        elif not self._shapes:
+            self._reports.append(Report(order.job_id, JobEnd.FAILED))
+        else:
+            lane, s = order.task.lane, self._settings
+            timeout = s.probe_timeout_s if lane is Lane.PROBE else s.transfer_timeout_s
+            # Bound now: a write that is still queued at a reset holds the old weights' KV.
+            work = partial(self._run, order, self._shapes)
+            self._runners[order.tier].submit(order.job_id, lane, work, timeout)
 
     def _run(
         self,
         order: TierOrder,
-        tier: Tier,
-        namespace: Namespace,
+        shapes: Sequence[Shape],
         progress: Progress,
         go_on: Callable[[], bool],
     ) -> Holdings | None:
@@ -77,8 +95,8 @@ class TierWorker:
         if adapter is None:  # Its files have changed, so it has no keys.
             order.task.give_up(progress)
             return None
-        catalog = Catalog(self._layout, tier, self._chunk_bytes, namespace, adapter, order.keys)
-        return order.task.run(TierAccess(tier, catalog, self._pool, progress, go_on))
+        store = self._stores[order.tier]
+        return order.task.run(TierAccess(store, shapes, adapter, order.keys, progress, go_on))
 
     @property
     def is_awaited(self) -> bool:

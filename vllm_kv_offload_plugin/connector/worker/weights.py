@@ -1,19 +1,13 @@
-"""Fingerprints of a model's weights, in memory and in its checkpoint."""
+"""Fingerprints of a model's weights in memory."""
 
 import hashlib
-import json
-import os
-from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from collections.abc import Iterable
 
 import numpy as np
 import torch
 import xxhash
 
 _SLICE_BYTES = 16 << 20
-_SAMPLE_BYTES = 1024
-_LONGEST_HEADER = 100 << 20  # The format's own limit.
 
 
 @torch.inference_mode()
@@ -59,30 +53,3 @@ def weighted_sums(data: torch.Tensor, multipliers: torch.Tensor) -> bytes:
         words = piece.view(torch.int32)
         sums.append((words * multipliers[: len(words)]).sum())
     return torch.stack(sums).cpu().numpy().tobytes()
-
-
-def digest_checkpoint(folder: Path, *, whole: bool) -> bytes | None:
-    """Of each tensor in the safetensors files: all of it, or a sample from its middle.
-
-    It does not depend on how the tensors are spread over files. None if there are none.
-    """
-    with ThreadPoolExecutor(16) as threads:
-        files = threads.map(lambda f: [*_digest_file(f, whole)], folder.glob("*.safetensors"))
-        tensors = sorted(tensor for file in files for tensor in file)
-    return hashlib.sha256(repr(tensors).encode()).digest() if tensors else None
-
-
-def _digest_file(path: Path, whole: bool) -> Iterator[tuple[str, str, bytes]]:
-    with path.open("rb", buffering=0) as file:
-        header_size = min(int.from_bytes(file.read(8), "little"), _LONGEST_HEADER)
-        header = json.loads(file.read(header_size))
-        header.pop("__metadata__", None)
-        for name, tensor in header.items():
-            start, stop = (8 + header_size + offset for offset in tensor["data_offsets"])
-            if not whole and stop - start > _SAMPLE_BYTES:
-                start = (start + stop - _SAMPLE_BYTES) // 2
-                stop = start + _SAMPLE_BYTES
-            digest = xxhash.xxh3_128()
-            for offset in range(start, stop, _SLICE_BYTES):
-                digest.update(os.pread(file.fileno(), min(_SLICE_BYTES, stop - offset), offset))
-            yield name, f"{tensor['dtype']}{tensor['shape']}", digest.digest()

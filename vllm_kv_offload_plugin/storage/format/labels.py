@@ -38,11 +38,22 @@ def read_label(tier: Tier, model: bytes) -> str | None:
     return None
 
 
-def has_version_1(tier: Tier, model: bytes) -> bool:
-    """Whether an engine of format version 1 has stored this model here, as of a moment ago."""
-    key, now = label_keys(model)[1], time.monotonic()
-    asked_for, until, answer = tier._version_1_label
-    if asked_for != key or until < now:
-        answer = tier.contains([key])[0]
-        tier._version_1_label = key, now + _REMEMBER_S, answer
-    return answer
+class KnownLabels:
+    """Says whether engines have stored a model in a tier, as of a moment ago."""
+
+    def __init__(self, tier: Tier) -> None:
+        self._tier = tier
+        self._answers: dict[bytes, tuple[float, bool]] = {}
+
+    def has_version_1(self, model: bytes) -> bool:
+        return self._has(label_keys(model)[1])
+
+    def has_any_version(self, model: bytes) -> bool:
+        return any(map(self._has, label_keys(model)))
+
+    def _has(self, key: bytes) -> bool:
+        (until, answer), now = self._answers.get(key, (0.0, False)), time.monotonic()
+        if until < now:
+            answer = self._tier.contains([key])[0]
+            self._answers[key] = now + _REMEMBER_S, answer
+        return answer

@@ -16,9 +16,8 @@ from .record import KEY_BYTES
 
 VERSION = 2
 MAGIC = b"KVOP"
-# Magic, version, key, bytes in a chunk, chunks, encoding, and room for a cipher's nonce.
-_FIELDS = struct.Struct(f"<4sI{KEY_BYTES}sQII16x")
-_PLAIN = 0
+# Magic, version, key, bytes in a chunk, chunks.
+_FIELDS = struct.Struct(f"<4sI{KEY_BYTES}sQI")
 _CHECKSUM_BYTES = 16
 # A head and an index each take at most a page for so many chunks, and for so many bytes of KV.
 _PAGE_CHUNKS, _PAGE_KV_BYTES = 250, 4 << 20
@@ -40,7 +39,7 @@ class Pack(NamedTuple):
 
     @property
     def _prologue(self) -> bytes:
-        return _FIELDS.pack(MAGIC, VERSION, self.key, self.chunk_bytes, self.chunks, _PLAIN)
+        return _FIELDS.pack(MAGIC, VERSION, self.key, self.chunk_bytes, self.chunks)
 
     @property
     def head_bytes(self) -> int:

@@ -2,13 +2,13 @@
 
 import ctypes
 import errno
-import mmap
 import os
 import threading
 from collections.abc import Sequence
 
 import numpy as np
 
+from ..scratch import Scratch, whole_pages
 from ..tier import Buffer, Record
 from .folder import BLOCK_BYTES, GONE, Folder
 
@@ -22,6 +22,7 @@ class Files:
         self._folder = folder
         self.direct = os.O_DIRECT
         self._local = threading.local()
+        self._scratch = Scratch()
 
     def read(self, path: str, record: Record, *, to_end: bool) -> int | None:
         """Returns the bytes read. With `to_end`, a file that is too long gives more than fit."""
@@ -37,7 +38,7 @@ class Files:
 
     def _read(self, path: str, record: Record, to_end: bool) -> int:
         in_place, rest = _split(record)
-        scratch = self._scratch(rest.size + to_end)
+        scratch = self._scratch.take(whole_pages(rest.size + to_end))
         fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | self._flags(record))
         try:
             size = os.preadv(fd, [b.data for b in (*in_place, scratch)], 0)
@@ -55,7 +56,7 @@ class Files:
 
     def _write(self, path: str, record: Record) -> os.stat_result:
         in_place, rest = _split(record)
-        scratch = self._scratch(rest.size)
+        scratch = self._scratch.take(whole_pages(rest.size))
         np.concatenate([*rest.buffers, np.zeros(len(scratch) - rest.size, np.uint8)], out=scratch)
         vectors = [buffer.data for buffer in (*in_place, scratch)]
         fd = self._folder.create_file(path, os.O_WRONLY | os.O_TRUNC | self._flags(record))
@@ -78,15 +79,6 @@ class Files:
         ):
             raise error
         self.direct, self._local.gave_up = 0, True
-
-    def _scratch(self, size: int) -> Buffer:
-        """This thread's page-aligned memory, rounded up to whole pages."""
-        size = -(-size // BLOCK_BYTES) * BLOCK_BYTES
-        memory: Buffer | None = getattr(self._local, "memory", None)
-        if memory is None or len(memory) < size:
-            pages = mmap.mmap(-1, max(size, BLOCK_BYTES), flags=mmap.MAP_PRIVATE)
-            memory = self._local.memory = np.frombuffer(pages, dtype=np.uint8)
-        return memory[:size]
 
 
 def _split(record: Record) -> tuple[Sequence[Buffer], Record]:

@@ -1,0 +1,146 @@
+"""A tier on Mooncake Store, which pools the RAM of many hosts. Its master bounds it."""
+
+import json
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import Field
+
+from ..config import ConfigError
+from .scratch import Scratch
+from .tier import LARGE_PACK_BYTES, Buffer, Record, Tier, TierSettings, require_extra
+
+_KEYS_AT_ONCE = 1024
+_NO_ROOM, _WRONG_SIZE, _BEING_WRITTEN, _NOT_FOUND, _EXISTS = -200, -600, -703, -704, -705
+_ABSENT = (_BEING_WRITTEN, _NOT_FOUND)
+_TRIAL_TIMEOUT_S = 8
+_TRIAL = """
+import json, os, sys
+from mooncake.store import MooncakeDistributedStore
+os._exit(bool(MooncakeDistributedStore().setup(*json.loads(sys.argv[1]))))
+"""
+
+
+class MooncakeSettings(TierSettings):
+    locality: Literal["LOCAL", "REMOTE"] | None = "REMOTE"
+    master: str = Field(min_length=1, description='the master, such as "mooncake-master:50051"')
+    protocol: Literal["tcp", "rdma"] = "tcp"
+    rdma_devices: str = ""
+    metadata_server: str = Field("P2PHANDSHAKE", min_length=1)
+    local_hostname: str | None = Field(None, min_length=1)
+    key_prefix: str = "kv-offload:"
+
+
+class MooncakeTier(Tier):
+    """Lends the store no memory. Only a buffer for each thread is registered with it."""
+
+    Settings = MooncakeSettings
+    settings: MooncakeSettings
+    _pack_bytes = LARGE_PACK_BYTES
+
+    def __init__(self, settings: MooncakeSettings) -> None:
+        super().__init__(settings)
+        require_extra("mooncake", "mooncake", package="mooncake-transfer-engine-non-cuda")
+        self._store: Any = None
+        self._scratch = Scratch()
+        self._own = threading.local()
+        # The client must never be left with memory that has been freed, as when a thread ends.
+        self._registered: dict[int, Buffer] = {}
+
+    def open(self) -> None:
+        try:
+            from mooncake.store import MooncakeDistributedStore
+        except ImportError as error:
+            raise ConfigError(
+                f"The mooncake tier's client can't be loaded: {error}. On Debian or Ubuntu, "
+                "install libibverbs1, libcurl4 and libnuma1."
+            ) from None
+        s = self.settings
+        host = s.local_hostname or socket.gethostname()
+        arguments = [host, s.metadata_server, 0, 0, s.protocol, s.rdma_devices, s.master]
+        store = MooncakeDistributedStore()
+        if not _connects(arguments) or store.setup(*arguments):
+            raise ConnectionError(f"no {s.protocol} client could join the master {s.master}")
+        self._store = store
+
+    def _names(self, keys: Sequence[bytes]) -> list[str]:
+        return [self.settings.key_prefix + key.hex() for key in keys]
+
+    def _call(self, method: str, *columns: Sequence[Any], allows: Sequence[int] = ()) -> list[int]:
+        codes: list[int] = []
+        options = {"force": True} if method == "batch_remove" else {}  # In spite of leases.
+        for first in range(0, len(columns[0]), _KEYS_AT_ONCE):
+            batch = [column[first : first + _KEYS_AT_ONCE] for column in columns]
+            codes += getattr(self._store, method)(*batch, **options)
+        errors = [code for code in codes if code < 0 and code not in allows]
+        if errors or len(codes) != len(columns[0]):
+            raise ConnectionError(f"Mooncake's {method} failed with the codes {errors[:3]}")
+        return codes
+
+    def _room(self, sizes: Sequence[int]) -> list[Buffer]:
+        starts = list(accumulate(sizes, initial=0))
+        memory: Buffer | None = getattr(self._own, "memory", None)
+        if memory is None or len(memory) < starts[-1]:
+            if memory is not None and not self._store.unregister_buffer(memory.ctypes.data):
+                del self._registered[memory.ctypes.data]
+            self._own.memory = None
+            memory = self._scratch.take(max(starts[-1], self._pack_bytes + (1 << 20)))
+            if code := self._store.register_buffer(memory.ctypes.data, len(memory)):
+                raise OSError(f"Mooncake refused to register a buffer, with the code {code}")
+            self._own.memory = self._registered[memory.ctypes.data] = memory
+        return [memory[start : start + size] for start, size in zip(starts, sizes, strict=False)]
+
+    def contains(self, keys: Sequence[bytes]) -> list[bool]:
+        return [code == 1 for code in self._call("batch_is_exist", self._names(keys))]
+
+    def _get(self, records: Sequence[Record], sizes: Sequence[int]) -> list[int | None]:
+        """A value that is longer than its size here counts as one byte longer."""
+        room, names = self._room(sizes), self._names([record.key for record in records])
+        places = [buffer.ctypes.data for buffer in room]
+        codes = self._call("batch_get_into", names, places, sizes, allows=(*_ABSENT, _WRONG_SIZE))
+        for record, buffer, code in zip(records, room, codes, strict=True):
+            if code > 0:
+                record.fill(buffer[: record.size])
+        return [
+            None if code in _ABSENT else size + 1 if code == _WRONG_SIZE else code
+            for code, size in zip(codes, sizes, strict=True)
+        ]
+
+    def read(self, records: Sequence[Record]) -> list[int | None]:
+        return self._get(records, [record.size for record in records])
+
+    def read_start(self, record: Record, size: int) -> bool:
+        return self._get([record], [size])[0] is not None
+
+    def write(self, records: Sequence[Record]) -> int:
+        sizes = [record.size for record in records]
+        room, names = self._room(sizes), self._names([record.key for record in records])
+        for record, buffer in zip(records, room, strict=True):
+            np.concatenate(record.buffers, out=buffer)
+        places = [buffer.ctypes.data for buffer in room]
+        codes = self._call("batch_put_from", names, places, sizes, allows=(_NO_ROOM, _EXISTS))
+        return [*codes, _NO_ROOM].index(_NO_ROOM)
+
+    def delete(self, keys: Sequence[bytes]) -> None:
+        self._call("batch_remove", self._names(keys), allows=_ABSENT)
+
+    def close(self) -> None:
+        if self._store is not None:
+            self._store.close()
+            self._store, self._own = None, threading.local()
+            self._registered.clear()
+
+
+def _connects(arguments: list[Any]) -> bool:
+    """In another process first: the client keeps the GIL for as long as it waits for a master."""
+    command = [sys.executable, "-c", _TRIAL, json.dumps(arguments)]
+    try:
+        return not subprocess.run(command, capture_output=True, timeout=_TRIAL_TIMEOUT_S).returncode
+    except subprocess.TimeoutExpired:
+        return False
