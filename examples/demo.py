@@ -24,7 +24,7 @@ def logbook(seed: int) -> list[dict[str, str]]:
 
 
 def main() -> bool:
-    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     on_gpu = torch.cuda.is_available()
     if not on_gpu:
         os.environ |= {"TORCH_CPU_PLATFORM": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import shutil
 import signal
 import socket
@@ -17,6 +18,7 @@ from urllib.request import urlopen
 import pytest
 
 _TOOLS = Path(__file__).parents[1] / ".tools/servers/bin"
+_PORTS = iter(random.SystemRandom().sample(range(18_000, 32_000), 14_000))
 S3_ENV = {
     "AWS_ACCESS_KEY_ID": "test",
     "AWS_SECRET_ACCESS_KEY": "dummy-secret",
@@ -34,9 +36,12 @@ def program(name):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Below the range from which the kernel picks, or a client might take it before the server."""
+    for port in _PORTS:
+        with suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise OSError("no port is free")
 
 
 def wait_until(condition, timeout_s=30.0):

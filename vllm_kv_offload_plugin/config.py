@@ -79,6 +79,7 @@ class Settings(StrictSettings):
     eviction_policy: str = "hazard"
     cache_policy_module_path: str | None = Field(None, min_length=1)
     tenant_quotas: dict[Annotated[str, Field(min_length=1)], Size] = Field({}, max_length=1024)
+    tenant_salts_env: str | None = Field(None, pattern=r"^[A-Za-z_]\w*$")
     priority_range: tuple[Priority, Priority] = (0, 0)
     max_retained_share: float = Field(0.25, ge=0, le=0.9)
     record_trace: str | None = Field(None, min_length=1)

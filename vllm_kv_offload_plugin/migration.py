@@ -24,7 +24,10 @@ NO_EFFECT_IN_TIER = {
 REFUSED = dict.fromkeys(
     ("root_dir", "fs_index_size", "fs_backend", "fs_backend_module_path", "gds_max_io_threads"),
     _USE_FS_TIER,
-)
+) | {
+    "cpu_bytes_to_use_per_rank": "Use cpu_bytes_to_use, which covers all of a replica's ranks: "
+    "multiply by the TP and PP sizes"
+}
 REFUSED_SPECS = {"FSOffloadingSpec": _USE_FS_TIER}
 REFUSED_TIERS = {
     "p2p": _NO_PEERS,

@@ -87,7 +87,7 @@ def tiers(tier):
     [
         ({"spec_name": "FSOffloadingSpec", "root_dir": "/mnt/kv"}, '"type": "fs"'),
         *((TIERING | {key: 1}, '"type": "fs"') for key in migration.REFUSED),
-        (tiers({"type": "p2p", "unbound_store_timeout_s": 180}), "NixlConnector"),
+        (tiers({"type": "p2p", "unbound_store_timeout_s": 180}), "docs/deploying.md"),
         (tiers({"type": "kvcr"}), '"valkey" tier'),
         (tiers({"type": "example", "custom_param": 67}), "/dev/shm"),
         (

@@ -86,17 +86,17 @@ def test_mamba_without_prefix_caching_runs_with_a_warning(start, logged):
     assert "unless --enable-prefix-caching is on" in logged[-1]
 
 
-@pytest.mark.parametrize("version", ["0.33.1", "0.36.0rc1"])
+@pytest.mark.parametrize("version", ["0.33.1", "0.37.0rc1"])
 def test_other_vllm_version_gets_a_clear_message(mocker, version):
     mocker.patch.object(compat, "version", return_value=version)
-    with pytest.raises(ConfigError, match=rf"supports vLLM 0.34 and 0.35, but {version} is"):
+    with pytest.raises(ConfigError, match=rf"supports vLLM 0.34 to 0.36, but {version} is"):
         compat._installed_release()
 
 
 def test_dependency_range_is_the_supported_one():
     required = importlib.metadata.requires("vllm-kv-offload-plugin")
-    assert "vllm<0.36,>=0.34" in required
-    assert compat.SUPPORTED == ("0.34", "0.35")
+    assert "vllm<0.37,>=0.34" in required
+    assert compat.SUPPORTED == ("0.34", "0.35", "0.36")
 
 
 @pytest.mark.parametrize(

@@ -114,7 +114,7 @@ def test_limits_of_one_request_hold_for_tiers(start):
     world.serve(ask(90), max_offload_tokens=70)
     assert len(world.stores[0]) == 8
     assert from_tiers(world, ask(90), max_load_tokens=30, max_offload_tokens=0) == 24
-    assert calls(world, "read") == [64 + 88] * 3
+    assert calls(world, "read") == [64 + 68] * 3
 
 
 def test_reads_start_while_the_request_still_queues(start):
@@ -214,7 +214,7 @@ def test_requests_on_one_prefix_read_it_once(start):
     for number in range(10):
         world.submit(str(number), ask(97))
     world.drain()
-    assert sum(calls(world, "read")) == 12 * (64 + 88)
+    assert sum(calls(world, "read")) == 12 * (64 + 68)
 
 
 def test_new_lora_content_misses(start):
@@ -247,7 +247,7 @@ def test_request_that_arrives_between_a_reset_and_new_weights_sees_no_old_kv(sta
 @pytest.mark.parametrize(("fixed", "fingerprints"), [(False, 1), (True, 0)])
 def test_weights_are_fingerprinted_again_once_after_a_reset(start, mocker, fixed, fingerprints):
     world = start("full", tiers=[{}], settings={"weights_are_fixed": fixed})
-    identify = mocker.spy(world.ranks[0].connector._worker._tiers, "_identify")
+    identify = mocker.spy(world.ranks[0].connector._worker._tiers._naming, "identify")
     world.serve(ask(50))
     assert from_tiers(world, ask(50)) == world.serve(ask(50)) == 48
     assert identify.call_count == fingerprints

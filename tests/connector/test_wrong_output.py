@@ -122,6 +122,7 @@ def test_other_image_misses(start):
 def test_nothing_from_before_a_reset_is_served(start, groups):
     world = start(*groups, copy_steps=8, served=False)
     world.serve(ask(50))
+    world.fates["store"].append("late")
     world.submit("in flight", ask(50, seed=1))
     world.generate()
     assert world.halves[0].is_busy

@@ -7,6 +7,7 @@ import re
 import signal
 import subprocess
 import sys
+import zlib
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -42,6 +43,13 @@ class Overwriter:
             for tensor in [cache] if isinstance(cache, torch.Tensor) else cache:
                 raw = torch.empty(0, dtype=torch.uint8, device=tensor.device)
                 raw.set_(tensor.untyped_storage()).fill_(0x41)
+
+    def digest_pages(self):
+        """Of the blocks that were written since `overwrite_kv_cache`."""
+        import torch
+
+        pages = [page for cache in self.model_runner.kv_caches for page in cache.view(torch.uint8)]
+        return [zlib.crc32(p.contiguous().numpy()) for p in pages if (p != 0x41).any()]
 
     def handler_name(self):
         from vllm.distributed.kv_transfer import get_kv_transfer_group

@@ -9,14 +9,6 @@ from .harness import engine, prompt, transfer_config
 
 pytestmark = pytest.mark.extra
 
-ARGS = {
-    "full": {},
-    "swa": {},
-    "mamba": {},
-    # With one block a step, a cold run rounds exactly as one that resumes at any block.
-    "mla": {"dtype": "bfloat16", "block_size": 16, "max_num_batched_tokens": 16, "max_num_seqs": 1},
-}
-
 
 def sharing(model, folder, ranks, **args):
     tier = {"type": "fs", "root_dir": str(folder / "cache")}
@@ -31,20 +23,36 @@ def store(llm, tokens):
     return answer.tokens
 
 
-@pytest.mark.parametrize(
-    ("kind", "sizes"), [("full", (2, 1, 4, 2, 1)), ("swa", (2, 1, 2)), ("mla", (2, 1, 4, 2))]
-)
+@pytest.mark.parametrize(("kind", "sizes"), [("full", (2, 1, 4, 2, 1)), ("swa", (2, 1, 2))])
 def test_each_size_hits_on_what_all_before_it_have_stored(models, tmp_path, kind, sizes):
-    """The models have two KV heads, so four ranks hold each twice. MLA's one is on all ranks."""
+    """The models have two KV heads, so four ranks hold each twice."""
     stored = []
     for number, ranks in enumerate(sizes):
-        with sharing(models / kind, tmp_path, ranks, **ARGS[kind]) as llm:
+        with sharing(models / kind, tmp_path, ranks) as llm:
             for tokens, cold in stored:
                 llm.wipe_device()
-                # In bfloat16, sums over other shards round otherwise, so later tokens may differ.
-                count = 1 if kind == "mla" else len(cold)
-                assert llm.ask(tokens, count) == (cold[:count], 384)
+                assert llm.ask(tokens) == (cold, 384)
             stored.append((tokens := prompt(385, number), store(llm, tokens)))
+
+
+def test_mlas_latent_reaches_every_rank_of_every_size(models, tmp_path):
+    """MLA needs bfloat16, where each size rounds its own way. So only the KV can be compared."""
+    # With one block a step, a cold run rounds exactly as one that resumes at any block.
+    args = {"dtype": "bfloat16", "block_size": 16, "max_num_batched_tokens": 16, "max_num_seqs": 1}
+    stored = []
+    for number, ranks in enumerate((2, 1, 4, 2)):
+        with sharing(models / "mla", tmp_path, ranks, **args) as llm:
+            for tokens, size, cold, pages in stored:
+                llm.wipe_device()
+                answer = llm.ask(tokens)
+                assert answer.cached == 384
+                assert answer.tokens == cold or size != ranks
+                for own in llm.llm.collective_rpc("digest_pages"):
+                    assert len(pages & set(own)) >= 4 * 384 // 16
+            llm.wipe_device()
+            cold = llm.ask(tokens := prompt(385, number)).tokens
+            stored.append((tokens, ranks, cold, set(llm.llm.collective_rpc("digest_pages")[0])))
+            llm.wipe_device()
 
 
 def test_other_weights_miss_in_the_files_and_in_memory(models, tmp_path):

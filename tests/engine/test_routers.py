@@ -6,7 +6,7 @@ import time
 import pytest
 
 from ..recipes import recipe
-from ..servers import free_port, valkey_server
+from ..servers import valkey_server
 from .harness import engine, prompt
 
 pytestmark = pytest.mark.extra
@@ -16,7 +16,7 @@ def test_dynamos_index_has_ram_and_the_tier(models, tmp_path):
     dynamo = pytest.importorskip("dynamo._core")
     from vllm.config import KVEventsConfig
 
-    address = f"tcp://127.0.0.1:{free_port()}"
+    address = f"ipc://{tmp_path}/events"
     events = KVEventsConfig(enable_kv_cache_events=True, publisher="zmq", endpoint=address)
     tokens = prompt(700, "routed")
 

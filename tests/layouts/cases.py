@@ -16,7 +16,7 @@ class Recipe(NamedTuple):
     layout: str | None = None
     backend: str | None = None
     num_blocks: int | None = 6
-    """None takes as many as fit in `build.MEMORY`."""
+    """None takes as many as fit in `planning.MEMORY`."""
     kv_transfer_config: Any = None
     """A `KVTransferConfig` or its fields. The connector is asked for a layout, but not built."""
 

@@ -26,19 +26,20 @@ def _try_seed(seed):
 
 
 def soak(seeds, jobs):
-    reached, failures, started = Counter(), 0, time.monotonic()
+    reached, first, failures, started = Counter(), {}, 0, time.monotonic()
     _try_seed(0)  # Builds what all seeds share, before the fork.
     with multiprocessing.get_context("fork").Pool(jobs) as pool:
         for done, (seed, paths, failure) in enumerate(pool.imap(_try_seed, seeds, 20), 1):
-            reached.update(paths.keys())
+            reached.update((+paths).keys())
+            first = dict.fromkeys(+paths, seed) | first
             if failure:
                 failures += 1
                 print(f"seed {seed}: {failure}", flush=True)
             if done % 1000 == 0:
                 print(f"{done} seeds, {time.monotonic() - started:.0f} s", flush=True)
-    print("Seeds that reached each rare path:")
+    print("Seeds that reached each rare path, and the first of them:")
     for path in sorted(RARE_PATHS):
-        print(f"{reached[path]:8}  {path}")
+        print(f"{reached[path]:8}{first.get(path, ''):8}  {path}")
     print(f"{len(seeds) - failures} passed, {failures} failed, {time.monotonic() - started:.0f} s")
     return not failures and all(reached[path] for path in RARE_PATHS)
 

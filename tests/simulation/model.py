@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from vllm.v1 import kv_cache_interface as specs
 
-from .vllm_setup import layer_names, uses_checkpoints
+from .vllm_setup import checkpoints_in_table, layer_names
 
 GARBAGE = -1
 _MASK = (1 << 40) - 1
@@ -82,6 +82,11 @@ class Model:
             for table, blocks in zip(self.running[request_id].tables, added or (), strict=False):
                 table += blocks
         work = Work(weights, handed_out)
+        for index, saved in (getattr(output, "mamba_prefill_checkpoints", None) or {}).items():
+            for request_id, (offset, block) in saved.items():
+                request = self.running[request_id]
+                value = request.script.values[request.computed + offset - 1]
+                work.writes[index].append((block, 0, value))
         for request_id, count in output.num_scheduled_tokens.items():
             drafts = output.scheduled_spec_decode_tokens.get(request_id, ())
             work.sampled[request_id] = self._run(self.running[request_id], count, drafts, work)
@@ -146,7 +151,7 @@ class Model:
 
     def _checkpoint(self, request, table, size, start, end, writes):
         """Some kernels also save the state at the prompt's last boundary, in passing."""
-        if not uses_checkpoints(self.s) or start + 1 >= request.prefill_length:
+        if not checkpoints_in_table(self.s) or start + 1 >= request.prefill_length:
             return
         position = specs.get_reusable_prefix_length(end, self.s.lookahead, self.hit_alignment)
         if specs.is_mamba_prefill_checkpoint_valid(start, end, position, self.hash_block, size, 1):

@@ -56,7 +56,9 @@ MUTANTS = {
         "len(self.blocks)",
         first_seed=15,
     ),
-    "voiding a prompt's tail on reuse": Mutant(_TailJob.finish, "success and is_intact", "success"),
+    "voiding a prompt's tail on reuse": Mutant(
+        _TailJob.finish, "success and is_intact", "success", first_seed=7912
+    ),
     "trading pins for watches": Mutant(
         DeviceBlocks.watch_owned, "self._watch(source)", "pass", "has left a pin"
     ),
@@ -119,7 +121,9 @@ MUTANTS = {
         streamed_stores._PieceJob.finish, "voided or not success", "not success"
     ),
     "loading only verified pieces": Mutant(streamed_loads._Arrival.read, "|= verified <", "|= 0 >"),
-    "keeping a stuck bay out of use": Mutant(Staging.free_bay, " or bay.stuck", ""),
+    "keeping a stuck bay out of use": Mutant(
+        Staging.free_bay, " or bay.stuck", "", first_seed=5698
+    ),
     "taking only what all ranks have read": Mutant(_ReadJob.finish, "min((d.", "max((d."),
     "a new fingerprint after a reset": Mutant(
         TierWorker._name, "shapes_after_reset(fingerprints)", "first_shapes()"

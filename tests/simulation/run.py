@@ -39,6 +39,7 @@ def scenario_of(seed, rng):
         draw_spills(random.Random(f"spills {seed}"), scenario)
         draw_tails(random.Random(f"tails {seed}"), scenario)
         draw_packs(random.Random(f"packs {seed}"), scenario)
+        scenario.many_bays = random.Random(f"bays {seed}").random() < 0.5
         scenario.hints = random.Random(f"hints {seed}").random() < 0.3
     if random.Random(f"events {seed}").random() < 0.2:
         scenario.events = True
@@ -130,7 +131,7 @@ def _run_calm(world, rng):
             assert world.reset(connector=True, new_weights=False)
         hit, expected = world.serve(script), reference.hit(script)
         hit -= hit % s.chunk if world.halves[0]._tails else 0
-        if compat.RELEASE == "0.35" or not s.has("mamba"):
+        if compat.RELEASE != "0.34" or not s.has("mamba"):
             assert hit >= expected, f"hit {hit}, not {expected}"
             may_be_longer = s.match_unit or not exact
             assert hit <= lucky.hit(script) or may_be_longer, f"hit {hit}, not {expected}"

@@ -62,6 +62,8 @@ class Scenario:
     tiers: list[dict] = field(default_factory=list)
     tier_steps: float = 0.0
     pack_chunks: int = 1
+    many_bays: bool = False
+    """Whether the part of RAM for long prompts is divided, as a large pool's is."""
 
     calm: bool = False
     """One request at a time, no faults and room for all: hits must equal the reference's."""

@@ -1,4 +1,4 @@
-"""vLLM's own config objects for a scenario, on either supported version."""
+"""vLLM's own config objects for a scenario, on any supported version."""
 
 import copy
 import json
@@ -124,7 +124,7 @@ def layer_names(index, group, stage):
 
 def kv_cache_config(s, config, stage):
     """Returns the stage's config, and the scheduler's block size."""
-    build = _group_0_35 if compat.RELEASE == "0.35" else _group_0_34
+    build = _group_0_34 if compat.RELEASE == "0.34" else _group
     whole = [build(s, group, ["any"]) for group in s.groups]
     result = specs.KVCacheConfig(
         s.device_blocks,
@@ -133,6 +133,8 @@ def kv_cache_config(s, config, stage):
         prefix_cache_retention_interval=None if s.dense_retention else 0,
         kv_tp_replicas=s.equal_ranks,
     )
+    if compat.RELEASE >= "0.36":
+        result.needs_kv_cache_zeroing = result.has_mamba_layers
     block_size, result.hash_block_size = resolve_kv_cache_block_sizes(result, config)
     result.cache_hit_alignment_tokens = resolve_cache_hit_alignment_tokens(
         result, config, block_size, result.hash_block_size
@@ -156,11 +158,12 @@ def _mamba_shape(s, group):
     return {"block_size": block_size, "shapes": ((group.width,),), "dtypes": (torch.int64,)}
 
 
-def uses_checkpoints(s):
+def checkpoints_in_table(s):
+    """Later releases name a block for each in the step's output."""
     return s.checkpoints and compat.RELEASE == "0.35"
 
 
-def _group_0_35(s, group, names):
+def _group(s, group, names):
     spec_class = specs.MLAAttentionSpec if group.kind == "mla" else specs.AttentionSpec
     spec = spec_class(**_attention_shape(group))
     if group.kind == "mamba":
@@ -186,7 +189,8 @@ def _group_0_35(s, group, names):
     else:
         manager = managers.FullAttentionManager.config()
     layers = dict.fromkeys(names, spec)
-    return specs.KVCacheGroup(layers, manager, spec.block_size, unprojected_specs=(spec,))
+    whole = {"unprojected_specs": (spec,)} if compat.RELEASE == "0.35" else {}
+    return specs.KVCacheGroup(layers, manager, spec.block_size, **whole)
 
 
 def _group_0_34(s, group, names):

@@ -35,6 +35,7 @@ from vllm_kv_offload_plugin.storage import runner
 from vllm_kv_offload_plugin.storage.adapters import AdapterFingerprints
 from vllm_kv_offload_plugin.storage.format import grid, labels
 from vllm_kv_offload_plugin.storage.format.catalog import Namespace
+from vllm_kv_offload_plugin.tiering import staging
 
 from ..subscriber import Subscriber
 from . import invariants, vllm_setup
@@ -71,6 +72,9 @@ class Rank:
         """The order of vLLM's GPU model runner. Copies go on between any two of its parts."""
         (output, work), device, hooks = self.inbox.popleft(), self.device, self.hooks
         meanwhile = self.world.meanwhile
+        if hasattr(hooks, "handle_preemptions"):
+            hooks.handle_preemptions(output)
+            meanwhile()
         device.prepare(output, work)
         meanwhile()
         if not output.total_num_scheduled_tokens:
@@ -141,6 +145,7 @@ class World:
                 (runner, "time", clock),
                 (labels, "time", clock),
                 (grid, "chunks_in", lambda *sizes: self.s.pack_chunks),
+                (staging, "_SMALLEST_BAY_BYTES", 0 if self.s.many_bays else 16 << 20),
                 (runner, "Threads", lambda name, count: SimulatedThreads(self, name)),
                 (runner.TierRunner, "_yield_to_reads", lambda runner: None),
                 (AdapterFingerprints, "of", lambda _, lora: self.lora_content if lora else b""),
@@ -183,7 +188,7 @@ class World:
             _NO_GRAMMARS,
             block_size,
             kv_config.hash_block_size,
-            **{"collect_stats" if compat.RELEASE == "0.35" else "log_stats": True},
+            **{"log_stats" if compat.RELEASE == "0.34" else "collect_stats": True},
         )
         self.scheduler.kv_event_publisher = self.subscriber
         self.pool = self.scheduler.kv_cache_manager.block_pool
@@ -218,7 +223,10 @@ class World:
             rank = self.ranks[index]
             self.starting.rank, self.starting.connector = index, rank.connector
             self.starting.peers = index, gather
-            rank.hooks = runner_hooks.ActiveKVConnector(self.config, rank.device.kv_caches)
+            caches = [rank.device.kv_caches]
+            if compat.RELEASE >= "0.36":
+                caches = [rank.connector._kv_cache_config, *caches, None]
+            rank.hooks = runner_hooks.ActiveKVConnector(self.config, *caches)
 
         with ThreadPoolExecutor(len(self.ranks)) as threads:
             list(threads.map(register, range(len(self.ranks))))

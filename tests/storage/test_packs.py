@@ -65,7 +65,7 @@ def test_hit_is_the_longest_prefix_written_and_nothing_is_stored_twice(cell, pro
         for start in range(longest + 1):
             assert Prompt(tier, asked, 64).hit(start) == longest
     packs = [value for value in tier.values.values() if value[:4] == b"KVOP"]
-    assert sum((len(value) - 72) // (64 + 16) for value in packs) == len(prefixes)
+    assert sum((len(value) - 52) // (64 + 16) for value in packs) == len(prefixes)
 
 
 @pytest.mark.parametrize("scattered", [False, True])

@@ -52,9 +52,10 @@ def test_server_that_is_down_is_no_wrong_setting(settings):
 def test_miss_costs_two_requests_and_a_read_keeps_its_connection(settings, mocker):
     tier = open_tier(settings)
     Prompt(tier, ["stored"] * 40).write()
-    assert Prompt(tier, ["first miss"] * 40).probe() == 0
+    miss = Prompt(tier, ["miss"] * 40)
+    assert miss.probe() == 0  # This also learns that no older engine has used the bucket.
     requests = mocker.spy(tier, "_request")
-    assert Prompt(tier, ["miss"] * 40).probe() == 0
+    assert miss.probe() == 0
     assert requests.call_count == 2
     connections = mocker.spy(HTTPConnection, "connect")
     assert [Prompt(tier, ["stored"] * n).hit() for n in (40, 10, 40)] == [40, 10, 40]

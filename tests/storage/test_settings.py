@@ -14,7 +14,7 @@ from vllm_kv_offload_plugin.storage.work import Adapter
     ("entry", "message"),
     [
         ({"root_dir": "/x"}, 'secondary_tiers[0] needs a "type"'),
-        ({"type": "disk"}, "'disk' is unknown. Choose one of: fs, obj, s3, "),
+        ({"type": "disk"}, "'disk' is unknown. Choose one of: fs, mooncake, obj, s3, "),
         ({"type": "fs"}, "root_dir is required"),
         ({"type": "fs", "root_dir": "/x", "max_byte": 1}, "Did you mean 'max_bytes'?"),
         ({"type": "fs", "root_dir": "/x", "max_bytes": 100}, 'at least "1MiB"'),

@@ -2,9 +2,11 @@
 
 import argparse
 import io
+import shlex
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from importlib.metadata import distributions
 
 from .errors import UsageError
 
@@ -24,14 +26,36 @@ _EXAMPLES = """examples:
 """
 
 
+def _versions() -> str:
+    from ..storage.format.pack import VERSION
+
+    def installed(package: str) -> str:
+        return next((found.version for found in distributions(name=package)), "is not installed")
+
+    return (
+        f"vllm-kv-offload-plugin {installed('vllm-kv-offload-plugin')}\n"
+        f"vLLM {installed('vllm')}\n"
+        f"Stored formats: reads versions 1 to {VERSION}, and writes version {VERSION}"
+    )
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
-    arguments = sys.argv[1:] if arguments is None else arguments
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    if arguments[:1] == ["check"] and "vllm" in arguments[1:-1]:  # A command, without quotes.
+        start = arguments.index("vllm")
+        arguments = [*arguments[:start], shlex.join(arguments[start:])]
     as_written = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser(
         prog="kv-offload",
         description="Tools for vLLM KV offloading.",
         epilog=_EXAMPLES,
         formatter_class=as_written,
+    )
+    parser.add_argument(
+        "--version",
+        action="version",
+        version=_versions() if "--version" in arguments else "",
+        help="show this plugin's and vLLM's versions, and the formats that it reads",
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, summary in _COMMANDS.items():

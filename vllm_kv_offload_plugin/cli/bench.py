@@ -6,17 +6,26 @@ import sys
 from collections.abc import Iterator
 from contextlib import closing
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..sizes import format_size, parse_size
 from .console import Columns, positive, table, typed
 from .errors import UsageError
-from .model_shape import KV_DTYPES, PageShape, page_shapes
+from .estimated_shape import KV_DTYPES, estimate
+from .models import load_config
 
 EXAMPLES = """
   kv-offload bench
   kv-offload bench --model ./llama --tp 2 --tier /mnt/kv --tier valkey://cache:6379
 """
+
+
+class PageShape(NamedTuple):
+    layers: int
+    page_bytes: int
+    """Of one block in one layer."""
+
+
 SHAPES = {
     "Llama-3.1-8B": [PageShape(32, 64 << 10)],
     "Llama-3.2-1B": [PageShape(16, 32 << 10)],
@@ -78,6 +87,12 @@ def run(options: argparse.Namespace) -> None:
     for target in tiers:
         rows += _tier_rows(options, *next(iter(shapes.items())), target)
     print(json.dumps(rows, indent=2) if options.json else table(_COLUMNS, rows))
+
+
+def page_shapes(model: str, block_tokens: int, kv_dtype: str | None, tp: int) -> list[PageShape]:
+    """Of each group, on one of `tp` ranks. An estimate will do here, and needs no vLLM."""
+    sizes, layers = estimate(load_config(model), block_tokens, kv_dtype, tp)
+    return [PageShape(n, size // n) for n, size in zip(layers, sizes.block_bytes, strict=True)]
 
 
 def _announce(shape: str, through: object) -> None:

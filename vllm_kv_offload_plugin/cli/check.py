@@ -7,28 +7,35 @@ import os
 import shlex
 import time
 from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from importlib.metadata import PackageNotFoundError, entry_points, version
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..cache.sizes import KVSizes
 from ..config import ConfigError, Settings
-from ..connector.budget import memory_limit
+from ..connector import preflight
+from ..connector.budget import chosen_chunk_tokens, memory_limit, plan_pools
 from ..sizes import format_size
-from ..spec import find_policy, find_spec
-from ..storage import create_tiers, ignored_settings, label
-from ..storage.encryption import secrets_of
+from ..storage import ignored_settings, label
 from ..storage.format import record
 from ..storage.tier import Record
-from .config_file import connectors_in, read_config
+from .ask_vllm import Vllm
+from .config_file import connectors_in
 from .console import positive, typed
 from .errors import UsageError
+from .launch import Launch, read_launch
+from .models import sizes_of
 from .targets import Target
 
 EXAMPLES = """
   kv-offload check '{"cpu_bytes_to_use": "64GiB"}'
-  kv-offload check kv-transfer-config.json --replicas 2
+  kv-offload check kv-transfer-config.json --replicas 2 --model ./llama
+  kv-offload check serve.yaml
+  kv-offload check vllm serve ./llama --kv-transfer-config '...' --tensor-parallel-size 2
 """
 _PACKAGE = "vllm_kv_offload_plugin"
 _ROLES = ("kv_both", "kv_producer", "kv_consumer")
@@ -42,6 +49,7 @@ _OUTER_KEYS = (
 # The engine, its weights on their way to the device, and the page cache need the rest.
 _COMFORTABLE_SHARE = 0.8
 _TRIAL_BYTES = 4096
+_SMALLEST_BLOCK_BYTES = 4096
 
 
 class _Finding(NamedTuple):
@@ -52,31 +60,54 @@ class _Finding(NamedTuple):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("config", help="--kv-transfer-config or its kv_connector_extra_config: JSON, a file, or -")
-    add("--replicas", type=typed(positive), default=1, help="data-parallel replicas on this host")
+    add("config", help="JSON, vLLM's YAML or a vllm serve command: as it is, in a file, or -")
+    add("--replicas", type=typed(positive), help="data-parallel replicas on this host")
+    add("--model", help="also check the pool and the chunk against this model's sizes")
+    add("--kv-offloading-size", help="as for vllm serve")
 
 
 def run(options: argparse.Namespace) -> None:
-    config = read_config(options.config)
+    with closing(Vllm()) as vllm:
+        launch = read_launch(options.config, options.kv_offloading_size, vllm)
+        launch = launch._replace(
+            model=options.model or launch.model, replicas=options.replicas or launch.replicas
+        )
+        secrets: list[str] = []
+        findings = _check(launch, vllm, secrets)
+    _report(findings, launch.config, secrets, options.json)
+
+
+def _check(launch: Launch, vllm: Vllm, secrets: list[str]) -> list[_Finding]:
+    config = launch.config
     connectors = connectors_in(config)
     namesakes = [c for c in connectors if c.get("kv_connector") == "OffloadingConnector"]
     ours = [c for c in connectors if c.get("kv_connector") == "KVOffloadConnector"]
     # vLLM's own may run beside ours. If it is alone, it was probably meant to be ours.
     ours = ours + [c for c in namesakes if "kv_connector_module_path" in c] or namesakes
+    if not ours and config.get("kv_connector_module_path") == _PACKAGE:
+        raise UsageError(
+            "The config names no connector, so it works only with --kv-offloading-size. Give that "
+            'flag here too, or set "kv_connector": "KVOffloadConnector".'
+        )
     if not ours:
         raise UsageError(
             'The config does not use this plugin. Set "kv_connector": "KVOffloadConnector".'
         )
     findings = [_try("vLLM", _check_vllm)]
-    secrets: list[str] = []
     for connector in ours:
-        findings += _check_connector(connector, options.replicas, secrets)
+        findings += _check_connector(connector, launch, vllm, secrets)
     if "MultiConnector" in config.values() and config.get("kv_load_failure_policy") != "recompute":
         fix = 'Add "kv_load_failure_policy": "recompute", or a failed load fails its request.'
         findings.append(_Finding("MultiConnector", "warning", fix))
+    return findings
+
+
+def _report(
+    findings: list[_Finding], config: dict[str, Any], secrets: list[str], as_json: bool
+) -> None:
     failures = sum(finding.status == "failed" for finding in findings)
     flag = None if failures else _flag(config, secrets)
-    if options.json:
+    if as_json:
         checks = [finding._asdict() for finding in findings]
         print(json.dumps({"ok": not failures, "checks": checks, "flag": flag}, indent=2))
     else:
@@ -119,7 +150,11 @@ def _check_selection(connector: dict[str, Any]) -> str:
             raise UsageError(f'Set kv_connector_module_path to "{_PACKAGE}", or remove it.')
         return "kv_connector_module_path selects the plugin."
     if connector["kv_connector"] == "OffloadingConnector":
-        raise UsageError('OffloadingConnector selects vLLM\'s own. Name "KVOffloadConnector".')
+        raise UsageError(
+            "OffloadingConnector selects vLLM's own, and --kv-offloading-size sets that name. "
+            f'Name "KVOffloadConnector" without that flag, or add "kv_connector_module_path": '
+            f'"{_PACKAGE}".'
+        )
     plugins = entry_points(group="vllm.general_plugins")
     name = next((point.name for point in plugins if point.module.startswith(_PACKAGE)), None)
     if name is None:
@@ -130,25 +165,47 @@ def _check_selection(connector: dict[str, Any]) -> str:
 
 
 def _check_connector(
-    connector: dict[str, Any], replicas: int, secrets: list[str]
+    connector: dict[str, Any], launch: Launch, vllm: Vllm, secrets: list[str]
 ) -> Iterator[_Finding]:
     yield _try("entry point", partial(_check_selection, connector))
     values = connector.get("kv_connector_extra_config", {})
     try:
-        settings = Settings.parse(values)
-        find_spec(settings)
-        find_policy(settings.eviction_policy, settings.cache_policy_module_path)
-        tiers = create_tiers(settings.secondary_tiers)
+        settings, tiers = preflight.read_settings(values)
     except ConfigError as error:
         yield _Finding("settings", "failed", str(error))
         return
-    yield _Finding("settings", "ok", "All are valid. The chunk size is checked against the model.")
+    yield _Finding("settings", "ok", "All are valid.")
     yield from (_Finding("settings", "warning", note) for note in ignored_settings(values, tiers))
-    yield _check_memory(settings.cpu_bytes_to_use * replicas, sum(t._host_bytes() for t in tiers))
+    pool_bytes = settings.cpu_bytes_to_use * launch.replicas
+    yield _check_memory(pool_bytes, sum(tier._host_bytes() for tier in tiers))
+    yield from _check_pool(settings, launch, vllm)
+    mistakes = dict(preflight.mistakes(settings, tiers))
+    yield from (_Finding(name, "failed", mistake) for name, mistake in mistakes.items())
     for position, tier in enumerate(tiers):
         secrets += filter(None, tier.secrets)
         target = Target(label(position, tier), tier, tier.settings.writes)
-        yield _try(f"tier {target.name}", partial(_check_tier, target))
+        if (name := f"tier {target.name}") not in mistakes:
+            yield _try(name, partial(_check_tier, target))
+
+
+def _check_pool(settings: Settings, launch: Launch, vllm: Vllm) -> Iterator[_Finding]:
+    if launch.model:
+        try:
+            sizes = sizes_of(launch.model, launch.arguments, vllm)
+        except UsageError as error:
+            yield _Finding("pool", "warning", f"Only the start will show whether it fits. {error}")
+        else:
+            yield _try("pool", partial(_fit_pool, settings, sizes))
+            return
+    if (size := settings.cpu_bytes_to_use) < _SMALLEST_BLOCK_BYTES:
+        detail = f"cpu_bytes_to_use is {format_size(size)}, too small for one block of any model."
+        yield _Finding("pool", "failed", f'{detail} A number is in bytes: write "64GiB" for GiB.')
+
+
+def _fit_pool(settings: Settings, sizes: KVSizes) -> str:
+    layout = replace(sizes.layout, chunk_tokens=chosen_chunk_tokens(sizes.layout.groups, settings))
+    plan_pools(settings.cpu_bytes_to_use, [sizes.block_bytes], layout)
+    return f"It holds chunks of {layout.chunk_tokens} tokens. {sizes.describe()}"
 
 
 def _check_memory(pool_bytes: int, tier_bytes: int) -> _Finding:
@@ -165,7 +222,6 @@ def _check_memory(pool_bytes: int, tier_bytes: int) -> _Finding:
 
 def _check_tier(target: Target) -> str:
     key = os.urandom(record.KEY_BYTES)
-    secrets_of(target.tier)
     with target.for_trial() as trial, trial.opened() as tier:
         started = time.perf_counter()
         if not tier.settings.writes:

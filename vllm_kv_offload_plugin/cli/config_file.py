@@ -21,11 +21,13 @@ def is_inline(text: str) -> bool:
 
 def read_config(source: str) -> dict[str, Any]:
     """`source` is JSON, a file or `-`. Returns a whole `--kv-transfer-config`."""
+    return parse_config(source, source if is_inline(source) else read_source(source))
+
+
+def parse_config(source: str, content: str | bytes) -> dict[str, Any]:
     where = "The config" if is_inline(source) else source
     try:
-        config = json.loads(
-            source if is_inline(source) else _read(source), object_pairs_hook=_unique
-        )
+        config = json.loads(content, object_pairs_hook=_unique)
     except json.JSONDecodeError as error:
         hint = " Use straight double quotes." if re.search("['“”]", error.doc) else ""
         raise UsageError(
@@ -45,7 +47,7 @@ def read_config(source: str) -> dict[str, Any]:
     }
 
 
-def _read(source: str) -> bytes:
+def read_source(source: str) -> bytes:
     try:
         path = Path(os.path.expanduser(source))  # noqa: PTH111  It leaves an unknown ~user alone.
         with sys.stdin.buffer if source == "-" else path.open("rb") as file:

@@ -2,26 +2,34 @@
 
 import argparse
 import json
+import sys
+from contextlib import closing
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..cache.host_cache import HostCache
 from ..cache.replay import Replay
+from ..cache.sizes import KVSizes
 from ..config import ConfigError, Settings
 from ..connector.budget import plan_pools
 from ..sizes import format_size, parse_size
 from ..spec import find_policy
+from .ask_vllm import Vllm
 from .console import Columns, positive, progress, table, typed
 from .device import Device
 from .engine_replay import replay_hits
 from .errors import UsageError
-from .model_shape import KV_DTYPES, ModelShape, one_group, shape_of
+from .models import sizes_of
 from .optimum import Optimum
-from .trace import Trace, read_trace
+from .trace import TIME_UNITS, Trace, read_trace
 
 _DEFAULT_SHARES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5)
 _MOST_FRAMES = 50_000_000
+_BY_HAND = (
+    "Or give --token-bytes, and for a hybrid --resume-point-bytes: an engine logs both at its "
+    "start. Or give the sizes in --blocks."
+)
 EXAMPLES = """
   kv-offload plan trace.jsonl --blocks 1709,3418 --block-tokens 512
   kv-offload plan trace.jsonl.gz --model ./llama --ram 64GiB,256GiB --disk 2TiB --plot plan.png
@@ -33,11 +41,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("trace", type=Path, help="JSON lines, plain or gzipped, such as record_trace writes")
     sizes = parser.add_mutually_exclusive_group().add_argument
     sizes("--blocks", type=typed(positive, is_list=True), help="sizes in the trace's blocks")
-    sizes("--ram", type=typed(parse_size, is_list=True), help="sizes in bytes; needs --model")
+    sizes("--ram", type=typed(parse_size, is_list=True), help="values of cpu_bytes_to_use")
     add("--block-tokens", type=typed(positive), help="default: as recorded, or else 512")
-    add("--model", help="a folder, a config.json or a Hugging Face name")
-    add("--kv-dtype", choices=KV_DTYPES, help="default: the model's own")
-    add("--disk", type=typed(parse_size), help="add a disk tier of this size; needs --model")
+    add("--time-unit", choices=TIME_UNITS, default="ms", help="of the timestamps; default: ms")
+    kv = parser.add_mutually_exclusive_group().add_argument
+    kv("--model", help="a folder, a config.json or a Hugging Face name; default: as recorded")
+    kv("--token-bytes", type=typed(parse_size), help="in place of --model: as an engine logs it")
+    add("--resume-point-bytes", type=typed(parse_size), help="with --token-bytes, for a hybrid")
+    add("--kv-cache-dtype", "--kv-dtype", dest="kv_dtype", help="with --model: as for vLLM")
+    add("--tensor-parallel-size", "--tp", dest="tp", type=typed(positive), help="with --model")
+    add("--disk", type=typed(parse_size), help="add a disk tier of this size")
     add("--device-blocks", type=typed(positive), default=0, help="the size of vLLM's own cache")
     add("--queue", type=typed(positive), default=0, help="how many requests wait; default: none")
     add("--no-spill", action="store_true", help='as with the setting "spill": false')
@@ -60,7 +73,7 @@ class _Engine(NamedTuple):
 class _Planner:
     """Sizes are in blocks of the trace. A hybrid's block counts its full-attention bytes."""
 
-    def __init__(self, trace: Trace, shape: ModelShape, progress: Any) -> None:
+    def __init__(self, trace: Trace, shape: KVSizes, progress: Any) -> None:
         self._trace, self._shape, self._progress = trace, shape, progress
         plan = plan_pools(1 << 62, [shape.block_bytes], shape.layout)
         self._block_frames = plan.block_frames
@@ -91,7 +104,7 @@ class _Planner:
         return self._trace.unique_blocks * chunk_frames
 
 
-def _block_bytes(shape: ModelShape) -> int:
+def _block_bytes(shape: KVSizes) -> int:
     """What one of the trace's blocks takes: of the full-attention layers, if there are any."""
     layout = shape.layout
     sizes = {
@@ -102,8 +115,10 @@ def _block_bytes(shape: ModelShape) -> int:
 
 
 def run(options: argparse.Namespace) -> None:
-    if not options.model and (options.ram or options.disk or options.kv_dtype):
-        raise UsageError("--ram, --disk and --kv-dtype need --model, for the bytes of a token.")
+    if not options.model and (options.kv_dtype or options.tp):
+        raise UsageError("--kv-cache-dtype and --tensor-parallel-size need --model.")
+    if options.resume_point_bytes and not options.token_bytes:
+        raise UsageError("--resume-point-bytes needs --token-bytes.")
     if options.plot and not find_spec("matplotlib"):
         raise UsageError("--plot needs matplotlib. Run: pip install matplotlib")
     if options.plot and not options.plot.parent.is_dir():
@@ -112,20 +127,51 @@ def run(options: argparse.Namespace) -> None:
         policy, lru = find_policy(options.policy, options.policy_module), find_policy("lru", None)
     except ConfigError as error:
         raise UsageError(f"--policy: {error}") from None
-    trace = read_trace(options.trace, options.block_tokens)
-    shape = one_group(trace.block_tokens)
-    if options.model:
-        shape = shape_of(options.model, trace.block_tokens, options.kv_dtype)
-    rows = _rows(options, trace, shape, policy, lru)
-    print(json.dumps(rows, indent=2) if options.json else _table(options, trace, shape, rows))
+    trace = read_trace(options.trace, options.block_tokens, options.time_unit)
+    sizes = _find_sizes(options, trace)
+    for doubt in filter(None, [trace.doubt_about_time(), _doubt_about_chunks(sizes, trace)]):
+        print(f"Warning: {doubt}", file=sys.stderr)
+    shape = (sizes or KVSizes.by_hand(1, 0, 1)).in_chunks_of(trace.block_tokens)
+    rows = _rows(options, trace, shape, policy, lru, has_bytes=sizes is not None)
+    print(json.dumps(rows, indent=2) if options.json else _table(options, trace, sizes, rows))
     if options.plot:
         from .plot import draw
 
         draw(rows, options.plot, options.trace.name, options.policy)
 
 
+def _find_sizes(options: argparse.Namespace, trace: Trace) -> KVSizes | None:
+    if options.token_bytes:
+        point_bytes = options.resume_point_bytes or 0
+        return KVSizes.by_hand(options.token_bytes, point_bytes, trace.block_tokens)
+    if options.model:
+        given = {"kv_cache_dtype": options.kv_dtype, "tensor_parallel_size": options.tp}
+        try:
+            with closing(Vllm()) as vllm:
+                return sizes_of(options.model, {k: v for k, v in given.items() if v}, vllm)
+        except UsageError as error:
+            raise UsageError(f"{error} {_BY_HAND}") from None
+    if not trace.sizes and (options.ram or options.disk):
+        raise UsageError(f"--ram and --disk need --model, for the bytes of a token. {_BY_HAND}")
+    return trace.sizes
+
+
+def _doubt_about_chunks(sizes: KVSizes | None, trace: Trace) -> str | None:
+    if sizes is None or sizes.layout.chunk_tokens <= trace.block_tokens:
+        return None
+    return (
+        f"This model hits in chunks of {sizes.layout.chunk_tokens} tokens, and the trace's blocks "
+        "are smaller. An engine will hit less than this shows."
+    )
+
+
 def _rows(
-    options: argparse.Namespace, trace: Trace, shape: ModelShape, policy: Any, lru: Any
+    options: argparse.Namespace,
+    trace: Trace,
+    shape: KVSizes,
+    policy: Any,
+    lru: Any,
+    has_bytes: bool,
 ) -> list[dict[str, Any]]:
     block_bytes, total = _block_bytes(shape), trace.prompt_blocks
     defaults = sorted({max(round(share * trace.unique_blocks), 1) for share in _DEFAULT_SHARES})
@@ -148,7 +194,7 @@ def _rows(
                 row["optimum_hit_ratio"] = (
                     optimum.hits(size // block_bytes + engine.device_blocks) / total
                 )
-            if options.model:
+            if has_bytes:
                 row["bytes"] = size
             if on_disk:
                 row["hit_ratio_with_disk"] = sum(map(max, results[policy].hits, on_disk)) / total
@@ -157,7 +203,7 @@ def _rows(
 
 
 def _table(
-    options: argparse.Namespace, trace: Trace, shape: ModelShape, rows: list[dict[str, Any]]
+    options: argparse.Namespace, trace: Trace, sizes: KVSizes | None, rows: list[dict[str, Any]]
 ) -> str:
     columns: Columns = {
         "bytes": ("RAM", format_size),
@@ -169,17 +215,5 @@ def _table(
         "written_blocks": ("Blocks written", "{:,}".format),
         "lru_written_blocks": ("by LRU", "{:,}".format),
     }
-    summary = (
-        f"{len(trace.requests):,} requests, with {trace.unique_blocks:,} different blocks of "
-        f"{trace.block_tokens} tokens."
-    )
-    if options.model:
-        groups = zip(shape.layout.groups, shape.block_bytes, strict=True)
-        point = sum(
-            size * len(g.needed_blocks((1 << 20) - g.block_tokens))
-            for g, size in groups
-            if g.is_sparse
-        )
-        summary += f" A token takes {format_size(shape.token_bytes)}"
-        summary += f", and a resume point up to {format_size(point)}." if point else "."
+    summary = " ".join([trace.describe(), *([sizes.describe()] if sizes else [])])
     return f"{summary}\n\n{table(columns, rows)}"

@@ -19,8 +19,6 @@ EXAMPLES = """
   kv-offload prune /mnt/kv --older-than 7d --dry-run
   kv-offload prune /mnt/kv --max-bytes 500GiB
   kv-offload prune s3://bucket/kv-offload --model 9c1185a5c5e9fc54
-
-On S3, a record counts as last used when it was written.
 """
 _UNIT_S = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 # Engines wait for the lock that a deletion holds.
@@ -83,6 +81,7 @@ def _prune(options: argparse.Namespace, found: inventory.Inventory) -> dict[str,
 def _oldest(options: argparse.Namespace, found: inventory.Inventory) -> list[Listing]:
     """Tails are older than their prefixes, and a model's label goes with its last record."""
     dated: list[tuple[int, bool, Listing]] = []
+    period_ns = found.tier._use_period_s * 10**9 or 1
     for model, listings in found.records.items():
         times = [listing.used_ns for listing in listings if listing.key not in label_keys(model)]
         if None in times:
@@ -93,7 +92,9 @@ def _oldest(options: argparse.Namespace, found: inventory.Inventory) -> list[Lis
         newest = max(filter(None, times), default=0)
         for listing in listings:
             is_label = listing.key in label_keys(model)
-            dated.append((newest if is_label else listing.used_ns or 0, is_label, listing))
+            used_ns = newest if is_label else listing.used_ns or 0
+            # Within a period a head may look older than its tail, so all count from its end.
+            dated.append((used_ns - used_ns % period_ns + period_ns - 1, is_label, listing))
     cutoff = -1 if options.older_than is None else time.time_ns() - options.older_than * 1e9
     size, victims = sum(listing.size for _, _, listing in dated), []
     dated.sort(key=lambda item: item[2].key[DEPTH_IN_KEY], reverse=True)  # For equal times.

@@ -8,12 +8,18 @@ import zlib
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..cache.sizes import KVSizes
 from .errors import UsageError
 
 DEFAULT_BLOCK_TOKENS = 512
+TIME_UNITS = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
+# A unit that is a thousand times off takes an hour's trace beyond one of these.
+_SHORTEST_S, _LONGEST_S = 60, 30 * 86_400
+_FEWEST_TO_JUDGE = 100
 _LONGEST_LINE = 64 << 20
 _BYTE_ORDER_MARKS = {b"\xff\xfe": "utf-16", b"\xfe\xff": "utf-16"}
 
@@ -30,6 +36,30 @@ class Trace:
     requests: list[Request]
     block_tokens: int
     unique_blocks: int
+    sizes: KVSizes | None = None
+    """If an engine has recorded them."""
+
+    @property
+    def seconds(self) -> float:
+        return self.requests[-1].seconds - self.requests[0].seconds
+
+    def describe(self) -> str:
+        seconds, count = self.seconds, len(self.requests)
+        rate = f", or {count / seconds:,.3g} a second" if seconds else ""
+        return (
+            f"{count:,} requests in {_duration(seconds)}{rate}, with {self.unique_blocks:,} "
+            f"different blocks of {self.block_tokens} tokens."
+        )
+
+    def doubt_about_time(self) -> str | None:
+        is_brief = self.seconds < _SHORTEST_S and len(self.requests) >= _FEWEST_TO_JUDGE
+        if self.sizes or not (is_brief or self.seconds > _LONGEST_S):
+            return None
+        likely = "seconds, add --time-unit s" if is_brief else "a finer unit, add --time-unit"
+        return (
+            f"As read, the trace's {len(self.requests):,} requests take {_duration(self.seconds)}. "
+            f"If its timestamps are in {likely}. The unit changes the result."
+        )
 
     @property
     def prompt_blocks(self) -> int:
@@ -37,9 +67,15 @@ class Trace:
         return sum(-(-request.tokens // self.block_tokens) for request in self.requests)
 
 
-def read_trace(path: Path, block_tokens: int | None) -> Trace:
+def _duration(seconds: float) -> str:
+    if not _SHORTEST_S <= seconds < 1e13:
+        return f"{seconds:.3g} s"
+    return str(timedelta(seconds=round(seconds)))
+
+
+def read_trace(path: Path, block_tokens: int | None, time_unit: str = "ms") -> Trace:
     """`block_tokens` defaults to what the rows say, if an engine recorded them."""
-    requests = []
+    requests, sizes = [], None
     prefixes: dict[tuple[int, int | str], int] = {}
     for number, line in _lines(path):
         try:
@@ -50,7 +86,9 @@ def read_trace(path: Path, block_tokens: int | None) -> Trace:
             block_tokens = block_tokens or int(recorded or DEFAULT_BLOCK_TOKENS)
             if recorded not in (None, block_tokens):
                 raise ValueError(f"it has blocks of {recorded:g} tokens, not {block_tokens}")
-            requests.append(_request(row, block_tokens, prefixes))
+            requests.append(_request(row, block_tokens, TIME_UNITS[time_unit], prefixes))
+            if "kv_groups" in row:  # The latest start's count.
+                sizes = KVSizes.from_json(row["kv_groups"])
         except json.JSONDecodeError as error:
             raise UsageError(
                 f"{path}, line {number}: not JSON ({error.msg} at column {error.colno}). "
@@ -61,7 +99,7 @@ def read_trace(path: Path, block_tokens: int | None) -> Trace:
     if not prefixes or block_tokens is None:
         raise UsageError(f"{path} has no request with a full block, so there is nothing to cache.")
     requests.sort(key=lambda request: request.seconds)
-    return Trace(requests, block_tokens, len(prefixes))
+    return Trace(requests, block_tokens, len(prefixes), sizes)
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
@@ -104,9 +142,12 @@ def _is_id(value: Any) -> bool:
 
 
 def _request(
-    row: dict[str, Any], block_tokens: int, prefixes: dict[tuple[int, int | str], int]
+    row: dict[str, Any],
+    block_tokens: int,
+    per_second: float,
+    prefixes: dict[tuple[int, int | str], int],
 ) -> Request:
-    seconds, tokens = _number(row, "timestamp") / 1000, int(_number(row, "input_length"))
+    seconds, tokens = _number(row, "timestamp") / per_second, int(_number(row, "input_length"))
     ids = row.get("hash_ids")
     if not isinstance(ids, list) or not all(map(_is_id, ids)):
         raise ValueError("hash_ids must be a list of whole numbers or strings")

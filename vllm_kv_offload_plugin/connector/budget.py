@@ -1,5 +1,6 @@
 """Divides `cpu_bytes_to_use` among a replica's workers, and checks that the host has it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,9 +8,9 @@ from pathlib import Path
 import psutil
 
 from ..cache.frames import choose_frames
-from ..cache.groups import KVLayout
+from ..cache.groups import KVGroup, KVLayout
 from ..cache.host_cache import frames_to_resume
-from ..config import ConfigError
+from ..config import ConfigError, Settings
 from ..sizes import format_size
 
 
@@ -21,6 +22,18 @@ class PoolPlan:
     block_frames: tuple[int, ...]
     frame_bytes: tuple[int, ...]
     """For each pool."""
+
+
+def chosen_chunk_tokens(groups: Sequence[KVGroup], settings: Settings) -> int:
+    blocks = math.lcm(*(group.block_tokens for group in groups))
+    if settings.block_size is None:
+        return blocks * (settings.blocks_per_chunk or 1)
+    if settings.block_size % blocks:
+        raise ConfigError(
+            f"block_size {settings.block_size} is not a whole number of this model's blocks. "
+            f"Use a multiple of {blocks}, or set blocks_per_chunk instead."
+        )
+    return settings.block_size
 
 
 def plan_pools(budget: int, block_bytes: Sequence[Sequence[int]], layout: KVLayout) -> PoolPlan:

@@ -13,9 +13,8 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from ..config import Settings
 from ..logs import logger
-from ..spec import find_policy, find_spec
-from ..storage import create_tiers
-from ..storage.encryption import secrets_of
+from ..spec import find_spec
+from . import preflight
 from .messages import NO_ORDERS, Handshake, Orders, Reports
 from .scheduler.half import SchedulerHalf
 from .vllm import events, internals, setup, stats
@@ -51,16 +50,12 @@ class KVOffloadConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         self._worker: WorkerHalf | None = None
         self._handshake: Handshake | None = None
         if is_scheduler:
-            setup.prepare_scheduler(vllm_config, self._model, self._tiers)
+            setup.prepare_scheduler(vllm_config, settings, self._model, self._tiers)
 
     @classmethod
     def requires_piecewise_for_cudagraph(cls, extra_config: dict[str, Any]) -> bool:
         # vLLM asks while it reads its config, so a typo is found before the model has loaded.
-        settings = Settings.parse(extra_config)
-        find_spec(settings)
-        find_policy(settings.eviction_policy, settings.cache_policy_module_path)
-        for tier in create_tiers(settings.secondary_tiers):
-            secrets_of(tier)
+        preflight.read_settings(extra_config)
         return False
 
     @classmethod
@@ -194,11 +189,13 @@ class KVOffloadConnector(base.KVConnectorBase_V1, base.SupportsHMA):
             self._worker.start_pinning()
         return self._handshake
 
-    def handle_preemptions(self, kv_connector_metadata: Orders) -> None:
-        # The first hook after vLLM's zeroing, so loads can overlap this step's forward pass.
-        if self._worker and kv_connector_metadata is not NO_ORDERS:
-            self._worker.start_loads(kv_connector_metadata)
-            self._worker.start_tier_jobs(kv_connector_metadata)
+    def bind_connector_metadata(self, connector_metadata: Orders) -> None:
+        # The first hook that follows vLLM's zeroing in every release: from 0.36,
+        # `handle_preemptions` precedes it. Loads that start here overlap the forward pass.
+        super().bind_connector_metadata(connector_metadata)
+        if self._worker and connector_metadata is not NO_ORDERS:
+            self._worker.start_loads(connector_metadata)
+            self._worker.start_tier_jobs(connector_metadata)
 
     def wait_for_save(self) -> None:
         if self._worker and self._connector_metadata is not NO_ORDERS:
@@ -222,7 +219,7 @@ class KVOffloadConnector(base.KVConnectorBase_V1, base.SupportsHMA):
             self._worker.drain()  # Sleep is about to unmap what a store may still be reading.
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
-        """Loads have started in `handle_preemptions`."""
+        """Loads have started in `bind_connector_metadata`."""
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """A request runs only after its whole load."""

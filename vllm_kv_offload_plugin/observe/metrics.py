@@ -1,5 +1,7 @@
 """Every metric's definition, and the tally that counts them in the scheduler."""
 
+from collections.abc import Iterable, Sequence
+from itertools import product
 from typing import Any, Literal, NamedTuple
 
 MetricKind = Literal["counter", "gauge", "histogram"]
@@ -125,6 +127,18 @@ TIER_FAULTS = (TIER_FAILURES, TIER_BAD_RECORDS, TIER_DROPPED_STORES)
 
 def series(name: str, *labels: object) -> str:
     return "/".join([name, *map(str, labels)])
+
+
+def series_at_start(ram: str, tiers: Sequence[str], reasons: Iterable[str]) -> list[str]:
+    """All whose labels are known. `increase` misses the first step of a series that comes later."""
+    values = {"tier": tiers, "reason": list(reasons), "ever_used": ["false", "true"]}
+    only_if_known = (CONFIG_INFO, TIER_USED_BYTES, TIER_CAPACITY_BYTES)
+    return [series(HIT_TOKENS, ram)] + [
+        series(name, *labels)
+        for name, metric in METRICS.items()
+        if name not in only_if_known
+        for labels in product(*(values[label] for label in metric.labels))
+    ]
 
 
 def kind_of(name: str) -> str:

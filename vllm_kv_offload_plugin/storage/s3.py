@@ -7,21 +7,24 @@ from contextlib import closing, suppress
 from typing import Any, ClassVar, Literal
 from urllib.parse import urlsplit
 
-from cachetools import TTLCache
+from cachetools import LRUCache
 from pydantic import Field, field_validator
 
 from ..config import ConfigError, Count
+from ..logs import ThrottledWarning
 from .threads import Threads
 from .tier import LARGE_PACK_BYTES, Listing, Record, Tier, TierSettings, key_named, require_extra
 
 _PARALLEL_REQUESTS = 32
-# How long an object that was seen counts as there, when deciding whether to write it again.
-_REMEMBER_S = 600
+# S3 keeps no time of use, so an object that is used is copied onto itself, once in such a period.
+_USE_PERIOD_S = 600
 _REMEMBERED_KEYS = 100_000
 _BUSY = (408, 429)
 _BEYOND_THE_END = 416
 # A metadata service that is briefly away looks like having no credentials at all.
 _CREDENTIAL_PAUSES_S = (0.5, 1.5)
+
+_warn = ThrottledWarning()
 
 
 class S3Settings(TierSettings):
@@ -54,7 +57,9 @@ class S3Tier(Tier):
         require_extra("s3", "boto3")
         self.record_tokens = settings.tokens_per_object
         self._lock = threading.Lock()
-        self._seen: TTLCache[bytes, bool] = TTLCache(_REMEMBERED_KEYS, _REMEMBER_S, time.monotonic)
+        self._use_period_s = _USE_PERIOD_S
+        self._periods: LRUCache[bytes, int] = LRUCache(_REMEMBERED_KEYS)
+        """In which each object was last written, as far as we have seen."""
         self._client: Any = None
         # Apart, so that a probe never queues behind transfers.
         self._lookups: Threads
@@ -136,10 +141,14 @@ class S3Tier(Tier):
             response = None
         with self._lock:
             if response is None or call == "delete_object":
-                self._seen.pop(key, None)
+                self._periods.pop(key, None)
             else:
-                self._seen[key] = True
+                written = response.get("LastModified")
+                self._periods[key] = self._period(written.timestamp() if written else time.time())
         return response
+
+    def _period(self, seconds: float) -> int:
+        return int(seconds // self._use_period_s)
 
     def contains(self, keys: Sequence[bytes]) -> list[bool]:
         return self._lookups.map(self._exists, keys)
@@ -148,10 +157,26 @@ class S3Tier(Tier):
         return self._request("head_object", key) is not None
 
     def refresh(self, records: Sequence[Record]) -> list[bool]:
-        with self._lock:
-            unknown = [record.key for record in records if record.key not in self._seen]
-        found = dict(zip(unknown, self._writes.map(self._exists, unknown), strict=True))
+        stale = [record.key for record in records if not self._is_marked(record.key)]
+        found = dict(zip(stale, self._writes.map(self._mark, stale), strict=True))
         return [found.get(record.key, True) for record in records]
+
+    def _is_marked(self, key: bytes) -> bool:
+        with self._lock:
+            return self._periods.get(key, 0) >= self._period(time.time())
+
+    def _mark(self, key: bytes) -> bool:
+        """Returns whether the object is there. Another engine may have marked it already."""
+        if not self._exists(key) or self._is_marked(key):
+            return self._is_marked(key)
+        copy = {"CopySource": self._object(key), "MetadataDirective": "REPLACE"}
+        try:
+            return self._request("copy_object", key, **copy) is not None
+        except self._client.exceptions.ClientError as error:
+            _warn("The s3 tier can't mark objects as used, so they age from their write: %s", error)
+            with self._lock:
+                self._periods[key] = self._period(time.time())
+            return True
 
     def read(self, records: Sequence[Record]) -> list[int | None]:
         # A probe reads single records, which must not queue behind transfers.

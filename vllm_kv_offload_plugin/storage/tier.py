@@ -98,6 +98,8 @@ class Tier(ABC):
     """Where each request is costly: how many tokens a record should hold at least."""
 
     _pack_bytes = 4 << 20
+    _use_period_s = 0
+    """If not 0, a listing's time tells only in which such period since the epoch it was used."""
 
     def __init__(self, settings: Any) -> None:
         """Must not connect or touch anything: the scheduler makes one too, to check settings."""
@@ -158,6 +160,10 @@ class Tier(ABC):
     def _host_bytes(self) -> int:
         """How much of this host's memory it may fill."""
         return 0
+
+    def _obstacle(self) -> str | None:
+        """What this host shows to be wrong with the settings, and the fix. Contacts no server."""
+        return None
 
     def close(self) -> None:  # noqa: B027
         """Free connections and threads."""

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ...cache.sizes import KVSizes
 from ...jobs import Job, JobTable
 from ...logs import ThrottledWarning, logger
 from ...observe.accounting import Accounting, Start
@@ -17,6 +18,7 @@ from ...tiering.reads import Reads
 from ...tiering.writes import Writer
 from ..messages import POOL_JOB, Handshake, Orders, Reports
 from ..model import Model
+from ..tenants import tenants_by_salt
 from ..vllm.protocols import DeviceCache, Request, Step, Tables
 from . import params, setup
 from .device_blocks import DeviceBlocks
@@ -53,6 +55,7 @@ class SchedulerHalf:
         settings, plan, pool = spec.settings, handshakes[0].plan, device.block_pool
         frame_bytes = sum(plan.frame_bytes)
         self._settings, self._model, self._device, self._clock = settings, model, device, clock
+        self._tenants = tenants_by_salt(settings)
         self._requests: dict[str, Tracked] = {}
         self._never_allocated: set[Tracked] = set()
         self._events = events = KvEvents(model, settings, pool)
@@ -97,18 +100,20 @@ class SchedulerHalf:
         self._pool_job = _PoolJob() if settings.async_init else None
         if self._pool_job:
             jobs.add(self._pool_job, POOL_JOB)
+        sizes = KVSizes(model.layout, tuple(n * frame_bytes for n in plan.block_frames))
         self._recorder = trace_path and TraceRecorder(
-            trace_path, settings.record_trace_max_bytes, model.layout.chunk_tokens, clock()
+            trace_path, settings.record_trace_max_bytes, sizes, clock()
         )
         labels = [link.traits.label for link in links]
         expects_hits = settings.access_mode == "readwrite"
         self._accounting = Accounting(ram, tally, labels, logger.warning if expects_hits else None)
         self._gauges = PoolGauges(ram, tally, frame_bytes)
         handlers = {handshake.handler for handshake in handshakes if handshake.handler}
-        logger.info("%s", self._gauges.summary(handlers, settings.eviction_policy))
+        summary = self._gauges.summary(handlers, settings.eviction_policy)
+        logger.info("%s %s", summary, sizes.describe())
 
     def add_request(self, request: Request) -> None:
-        context = params.context_of(request, self._settings.priority_range)
+        context = params.context_of(request, self._settings.priority_range, self._tenants)
         tracked = Tracked(request, context, self._model, self._device)
         if self._pool_job and not self._pool_job.is_done:
             tracked.max_load_tokens = tracked.max_offload_tokens = 0

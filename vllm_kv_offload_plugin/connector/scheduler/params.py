@@ -8,6 +8,7 @@ from weakref import WeakSet
 from ...cache.context import ReqContext
 from ...logs import ThrottledWarning
 from ...observe.breakdown import Breakdown
+from ..tenants import tenant_of
 from ..vllm.protocols import Request
 
 _UNLIMITED = 1 << 62
@@ -19,7 +20,9 @@ _warn = ThrottledWarning()
 _explained: WeakSet[Request] = WeakSet()
 
 
-def context_of(request: Request, priority_range: tuple[int, int]) -> ReqContext:
+def context_of(
+    request: Request, priority_range: tuple[int, int], tenants: dict[str, str] | None = None
+) -> ReqContext:
     params = request.kv_transfer_params
     if not isinstance(params, Mapping):
         if params is not None:
@@ -30,7 +33,9 @@ def context_of(request: Request, priority_range: tuple[int, int]) -> ReqContext:
         request.request_id,
         params,
         request.num_prompt_tokens,
-        checked(params, "tenant", None, "a short string", _is_name),
+        checked(params, "tenant", None, "a short string", _is_name)
+        if tenants is None
+        else tenant_of(request.cache_salt, tenants),
         min(max(priority, priority_range[0]), priority_range[1]),
         request.kv_hints,
     )

@@ -6,6 +6,7 @@ import threading
 import time
 from pathlib import Path
 
+from ...cache.sizes import KVSizes
 from ...config import ConfigError
 from ...logs import ThrottledWarning, logger
 from ...observe.trace import TraceRow
@@ -16,7 +17,7 @@ _CLOSE_WAIT_S = 5.0
 
 
 class TraceRecorder:
-    def __init__(self, path: Path, max_bytes: int, chunk_tokens: int, now: float) -> None:
+    def __init__(self, path: Path, max_bytes: int, sizes: KVSizes, now: float) -> None:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
@@ -27,7 +28,7 @@ class TraceRecorder:
         self._file = os.fdopen(fd, "ab")
         self._path = path
         self._room = max_bytes - os.fstat(fd).st_size
-        self._chunk_tokens = chunk_tokens
+        self._sizes = sizes
         self._epoch_offset = time.time() - now
         self._started_at: dict[Tracked, float] = {}
         self._secret = os.urandom(16)
@@ -51,8 +52,9 @@ class TraceRecorder:
     def _write(self) -> None:
         try:
             with self._file:
-                for row in iter(self._rows.get, None):
-                    line = row.line(self._chunk_tokens, self._secret)
+                chunk_tokens = self._sizes.layout.chunk_tokens
+                for number, row in enumerate(iter(self._rows.get, None)):
+                    line = row.line(chunk_tokens, self._secret, None if number else self._sizes)
                     self._room -= len(line)
                     if self._room < 0:
                         logger.warning("%s has reached record_trace_max_bytes.", self._path)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from ...config import ConfigError
 from .protocols import Request
 
-SUPPORTED = ("0.34", "0.35")
+SUPPORTED = ("0.34", "0.35", "0.36")
 
 
 def _installed_release() -> str:
@@ -14,8 +14,9 @@ def _installed_release() -> str:
     release = ".".join(installed.split(".")[:2])
     if release not in SUPPORTED:
         raise ConfigError(
-            f"vllm-kv-offload-plugin supports vLLM {' and '.join(SUPPORTED)}, but {installed} is "
-            f"installed. Install 'vllm=={SUPPORTED[-1]}.*', or a plugin release that supports it."
+            f"vllm-kv-offload-plugin supports vLLM {SUPPORTED[0]} to {SUPPORTED[-1]}, but "
+            f"{installed} is installed. Install 'vllm=={SUPPORTED[-1]}.*', or a plugin release "
+            "that supports it."
         )
     return release
 
@@ -33,7 +34,7 @@ class GroupFacts(NamedTuple):
 
 
 def group_facts(group: Any) -> GroupFacts:
-    if RELEASE == "0.35":
+    if RELEASE != "0.34":
         chunk_size = getattr(group.manager_config.params, "attention_chunk_size", 0)
         return GroupFacts(
             group.manager_cls,
@@ -57,18 +58,19 @@ def group_facts(group: Any) -> GroupFacts:
 
 def layer_specs(group: Any) -> dict[str, Any]:
     """The spec of each of a group's layers on this pipeline stage, in the layers' order."""
-    holder = group if RELEASE == "0.35" else group.kv_cache_spec
+    holder = group.kv_cache_spec if RELEASE == "0.34" else group
     specs = getattr(holder, "kv_cache_specs", {})
     return {name: specs.get(name, holder) for name in group.layer_names}
 
 
 def event_spec(group: Any) -> tuple[str, int | None]:
     """A group's kind and sliding window, as the device's own KV events give them."""
-    if RELEASE == "0.35":
+    if RELEASE != "0.34":
         from vllm.v1.core.single_type_kv_cache_manager import get_kv_cache_kind
 
         config = group.manager_config
-        kind = get_kv_cache_kind(config, group.distinct_specs)
+        own = group.distinct_specs if RELEASE == "0.35" else group.kv_cache_specs.values()
+        kind = get_kv_cache_kind(config, own)
         return kind.value, getattr(config.params, "sliding_window", None)
     from vllm.v1 import kv_cache_interface as specs
 
@@ -93,5 +95,5 @@ def holds_decode_state(manager: Any, request: Request, processed: int, tokens: i
 
 
 def has_non_causal_prefill(group: Any) -> bool:
-    """0.34 marks such layers in their specs. 0.35 says it in the model's config instead."""
+    """0.34 marks such layers in their specs. Later ones say it in the model's config instead."""
     return any(getattr(spec, "non_causal", False) for spec in layer_specs(group).values())

@@ -10,6 +10,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from ...cache.groups import Kind, KVGroup, KVLayout
 from ...config import ConfigError, Settings
 from ...observe.events import GroupLabel
+from ..budget import chosen_chunk_tokens
 from ..model import Model
 from . import compat
 from .reuse import why_model_forbids_reuse
@@ -45,7 +46,7 @@ def describe_model(
         for index, group_id in enumerate(group_ids)
     )
     # vLLM aligns its own hits to the blocks of all groups, cacheable or not.
-    chunk_tokens = math.lcm(*block_tokens, _chunk_tokens(groups, settings))
+    chunk_tokens = math.lcm(*block_tokens, chosen_chunk_tokens(groups, settings))
     # The KV of this kind's answers depends on where the prompt ended, which no hash covers.
     has_gap = any(facts[group_id].manager_class is managers.RSWAManager for group_id in group_ids)
     finest_stop = min(
@@ -98,18 +99,6 @@ def _kind(group_id: int, manager_class: type) -> Kind:
             f"{', '.join(kind.value for kind in Kind)}. Run this model without the connector."
         )
     return _KINDS[name]
-
-
-def _chunk_tokens(groups: Sequence[KVGroup], settings: Settings) -> int:
-    blocks = math.lcm(*(group.block_tokens for group in groups))
-    if settings.block_size is None:
-        return blocks * (settings.blocks_per_chunk or 1)
-    if settings.block_size % blocks:
-        raise ConfigError(
-            f"block_size {settings.block_size} is not a whole number of this model's blocks. "
-            f"Use a multiple of {blocks}, or set blocks_per_chunk instead."
-        )
-    return settings.block_size
 
 
 def _has_mamba(groups: Sequence[KVGroup]) -> bool:

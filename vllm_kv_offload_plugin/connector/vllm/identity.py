@@ -22,6 +22,7 @@ _CACHE_SETTINGS = (
     "mamba_ssm_cache_dtype",
     "kv_cache_dtype_skip_layers",
     "kv_sharing_fast_prefill",
+    *(["sliding_window_cache_dtype"] if compat.RELEASE >= "0.36" else []),
 )
 _PARALLEL_SETTINGS = (
     "tensor_parallel_size",

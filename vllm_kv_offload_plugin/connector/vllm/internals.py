@@ -37,6 +37,17 @@ def is_asked_by_multi_connector() -> bool:
     return any(isinstance(c, type) and issubclass(c, MultiConnector) for c in _callers("cls"))
 
 
+def connectors_in_multi_connector() -> list[str]:
+    """In a class method: the names of all in the `MultiConnector` that has called it, if any."""
+    configs = (getattr(config, "kv_transfer_config", None) for config in _callers("vllm_config"))
+    return [
+        child.get("kv_connector")
+        for config in configs
+        if config and config.kv_connector == "MultiConnector"
+        for child in config.kv_connector_extra_config.get("connectors", ())
+    ]
+
+
 def outer_failure_policy(connector: object) -> str | None:
     """In a worker: the load failure policy of a `MultiConnector` that holds `connector`."""
     from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group

@@ -12,6 +12,7 @@ from ...logs import logger
 from ...spec import OffloadingSpec
 from ...storage import create_tiers, ignored_settings
 from ...storage.tier import Tier
+from .. import preflight
 from ..messages import Handshake
 from ..model import Model
 from ..worker.half import WorkerHalf
@@ -41,10 +42,14 @@ def usable_tiers(config: VllmConfig, settings: Settings, *, logs: bool) -> list[
     return tiers
 
 
-def prepare_scheduler(config: VllmConfig, model: Model, tiers: Sequence[Tier]) -> None:
+def prepare_scheduler(
+    config: VllmConfig, settings: Settings, model: Model, tiers: Sequence[Tier]
+) -> None:
     transfer_config = config.kv_transfer_config
     for note in ignored_settings(transfer_config.kv_connector_extra_config, tiers):
         logger.info("%s", note)
+    for name, mistake in preflight.mistakes(settings, tiers):
+        logger.warning("KV offloading, %s: %s", name, mistake)
     if model.idle_reason:
         logger.warning("KV offloading is off: %s.", model.idle_reason)
     elif transfer_config.kv_load_failure_policy != "recompute":

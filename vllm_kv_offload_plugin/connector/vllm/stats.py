@@ -12,10 +12,19 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
 )
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
-from ...observe.breakdown import RAM
-from ...observe.metrics import CONFIG_INFO, METRICS, Metric, kind_of
-from ...storage import label
+from ...observe.breakdown import RAM, Reason
+from ...observe.metrics import (
+    CONFIG_INFO,
+    METRICS,
+    TIER_UP,
+    Metric,
+    kind_of,
+    series,
+    series_at_start,
+)
+from ...storage import create_tiers, label
 from ...storage.tier import Tier
+from . import internals
 
 
 def hit_sources(hits: Mapping[str, int], tiers: Sequence[Tier]) -> dict[CacheHitSource, int]:
@@ -61,10 +70,16 @@ class Stats(KVConnectorStats):
 
 
 class PromMetrics(KVConnectorPromMetrics):
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
+    def __init__(self, config: Any, *args: Any) -> None:
+        super().__init__(config, *args)
+        self._tiers = create_tiers(
+            config.kv_transfer_config.kv_connector_extra_config.get("secondary_tiers", ())
+        )
         self._collectors: dict[str, Any] = {}
         self._recorders: dict[tuple[int, str], Callable[[Any], None]] = {}
+        # vLLM's own connector has some of our names, and fails unless it registers them first.
+        if "OffloadingConnector" not in internals.connectors_in_multi_connector():
+            self._register()
 
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
         if not self._collectors:
@@ -89,12 +104,13 @@ class PromMetrics(KVConnectorPromMetrics):
         return child.inc if kind == "counter" else child.set if kind == "gauge" else observe_all
 
     def _register(self) -> None:
-        """On first use: beside us in a `MultiConnector`, vLLM's own connector must go first."""
         self._collectors = {name: self._collector(name, m) for name, m in METRICS.items()}
+        tiers = [label(position, tier) for position, tier in enumerate(self._tiers)]
         for engine in self.per_engine_labelvalues:
-            for name, metric in METRICS.items():
-                if not metric.labels:
-                    self._recorders[engine, name] = self._recorder(engine, name)
+            for name in series_at_start(RAM, tiers, Reason):
+                self._recorders[engine, name] = self._recorder(engine, name)
+            for tier in tiers:
+                self._recorders[engine, series(TIER_UP, tier)](1)
 
     def _collector(self, name: str, metric: Metric) -> Any:
         # Another connector in this process may have made it. Prometheus has no call to ask.

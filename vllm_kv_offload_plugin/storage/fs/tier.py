@@ -107,9 +107,25 @@ class FsTier(Tier):
     def _host_bytes(self) -> int:
         if not (self.settings.writes and self._folder.is_in_memory()):
             return 0
-        nearest = next(path for path in self._folder.path.parents if path.exists())
-        volume = shutil.disk_usage(nearest).total or sys.maxsize  # ramfs has no size.
+        volume = self._volume_bytes()
         return min(self.settings.max_bytes or int(volume * _DEFAULT_SHARE), volume)
+
+    def _volume_bytes(self) -> int:
+        nearest = next(path for path in self._folder.path.parents if os.path.exists(path))
+        return shutil.disk_usage(nearest).total or sys.maxsize  # ramfs has no size.
+
+    def _obstacle(self) -> str | None:
+        root, bound = self.settings.root_dir, self.settings.max_bytes
+        if not self.settings.writes:
+            if os.path.isdir(self._folder.path.parent):
+                return None
+            return f"It is read-only, and there is no folder {root!r}. Mount it, or fix root_dir."
+        if bound and bound > (volume := self._volume_bytes()):
+            return (
+                f"max_bytes is {format_size(bound)}, but the file system of {root!r} has only "
+                f"{format_size(volume)}, and would fill up. Lower max_bytes, or mount the volume."
+            )
+        return None
 
     def contains(self, keys: Sequence[bytes]) -> list[bool]:
         return [os.access(self._folder.record(key), os.F_OK) for key in keys]

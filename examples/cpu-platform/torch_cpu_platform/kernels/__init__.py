@@ -2,7 +2,7 @@
 
 import torch
 
-from . import attention, batch, mamba, sampling  # noqa: F401  Each registers its kernels.
+from . import attention, batch, experts, mamba, sampling  # noqa: F401  Each registers its kernels.
 from .registry import KERNELS, kernel
 
 

@@ -1,10 +1,14 @@
-"""Makes vLLM believe in an H100. Import it before vLLM, in a process of its own."""
+"""Makes vLLM believe in an H100. Import it before vLLM, in a process of its own.
+
+This patches vLLM's internals. Where a release moves one, the dry run fails, and says so.
+"""
 
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType, SimpleNamespace
+from typing import Any
 from unittest import mock
 
 import torch
@@ -13,7 +17,7 @@ assert "vllm" not in sys.modules, "vLLM has chosen its platform already"
 
 os.environ.pop("TORCH_CPU_PLATFORM", None)
 os.environ.pop("VLLM_KV_CACHE_LAYOUT", None)
-os.environ |= {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}
+os.environ |= {"VLLM_NO_USAGE_STATS": "1", "CUDA_VISIBLE_DEVICES": ""}
 os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
 
 # These link to the driver. Whether they import decides which backends vLLM may choose.
@@ -42,7 +46,7 @@ for _name in (
 ):
     setattr(torch.ops._C, _name, lambda *args: True)
 
-_PROPERTIES = SimpleNamespace(
+_PROPERTIES: Any = SimpleNamespace(
     name="NVIDIA H100 80GB HBM3",
     major=9,
     minor=0,
@@ -60,7 +64,7 @@ from vllm.platforms.cuda import NonNvmlCudaPlatform  # noqa: E402
 class H100(NonNvmlCudaPlatform):
     @classmethod
     def device_count(cls) -> int:
-        return 8
+        return 64
 
     @classmethod
     def is_pin_memory_available(cls) -> bool:
@@ -71,7 +75,7 @@ vllm.platforms._current_platform = vllm.platforms.current_platform = H100()
 
 
 class _CudaIsMeta(torch.overrides.TorchFunctionMode):
-    def __torch_function__(self, func, types, args=(), kwargs=None):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         device = kwargs.get("device")
         if isinstance(device, int) or str(device).startswith("cuda"):

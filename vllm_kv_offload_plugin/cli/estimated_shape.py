@@ -1,13 +1,11 @@
-"""Works out a model's KV groups and their bytes from its config.json."""
+"""Estimates a model's KV from the usual fields of a config, where vLLM can't be asked."""
 
-import json
 import math
 from collections import Counter
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..cache.groups import Kind, KVGroup, KVLayout
+from ..cache.sizes import KVSizes
 from .errors import UsageError
 
 _DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "fp8": 1}
@@ -25,39 +23,10 @@ _LAYER_KINDS = {
 _PATTERN_LETTERS = {"*": "attention", "M": "mamba", "-": "mlp", "E": "moe"}
 
 
-@dataclass(frozen=True)
-class ModelShape:
-    layout: KVLayout
-    block_bytes: tuple[int, ...]
-    layers: tuple[int, ...] = (1,)
-
-    @property
-    def token_bytes(self) -> int:
-        """Of the full-attention layers, which grow with the prompt."""
-        groups = zip(self.layout.groups, self.block_bytes, strict=True)
-        return sum(size // group.block_tokens for group, size in groups if not group.is_sparse)
-
-
-class PageShape(NamedTuple):
-    layers: int
-    page_bytes: int
-    """Of one block in one layer."""
-
-
-def page_shapes(model: str, block_tokens: int, kv_dtype: str | None, tp: int) -> list[PageShape]:
-    """Of each group, on one of `tp` ranks."""
-    shape = shape_of(model, block_tokens, kv_dtype, tp)
-    return [
-        PageShape(n, size // n) for n, size in zip(shape.layers, shape.block_bytes, strict=True)
-    ]
-
-
-def one_group(block_tokens: int) -> ModelShape:
-    return ModelShape(KVLayout((KVGroup(0, Kind.FULL, block_tokens),), block_tokens), (1,))
-
-
-def shape_of(model: str, block_tokens: int, kv_dtype: str | None, tp: int = 1) -> ModelShape:
-    config = _load_config(model)
+def estimate(
+    config: dict[str, Any], block_tokens: int, kv_dtype: str | None, tp: int
+) -> tuple[KVSizes, list[int]]:
+    """On one of `tp` ranks. Also returns each group's number of layers."""
     try:
         config = config | config.get("text_config", {})
         own_bytes = _DTYPE_BYTES.get(config.get("dtype") or config.get("torch_dtype") or "", 2)
@@ -74,28 +43,8 @@ def shape_of(model: str, block_tokens: int, kv_dtype: str | None, tp: int = 1) -
         if not sizes or min(sizes) <= 0:
             raise ValueError("it has no KV")
     except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
-        raise UsageError(
-            f"The KV size of {model} can't be worked out from its config ({error!r}). Leave out "
-            "--model. The planner then takes --blocks, and vLLM logs its capacity in tokens."
-        ) from None
-    return ModelShape(KVLayout(tuple(groups), block_tokens), tuple(sizes), tuple(counts.values()))
-
-
-def _load_config(model: str) -> dict[str, Any]:
-    path = Path(model).expanduser()
-    try:
-        if path.is_dir():
-            path /= "config.json"
-        elif not path.exists():
-            from huggingface_hub import hf_hub_download
-
-            path = Path(hf_hub_download(model, "config.json"))
-        return dict(json.loads(path.read_bytes()))
-    except Exception as error:  # The hub's client has many kinds.
-        raise UsageError(
-            f"No config for --model {model}: {str(error).splitlines()[0]}. Give a folder, a "
-            "config.json, or the name of a Hugging Face model."
-        ) from None
+        raise UsageError(f"That config gives no size of the KV ({error!r}).") from None
+    return KVSizes(KVLayout(tuple(groups), block_tokens), tuple(sizes)), list(counts.values())
 
 
 def _first(config: dict[str, Any], *names: str) -> Any:

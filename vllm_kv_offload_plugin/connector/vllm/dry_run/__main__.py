@@ -1,0 +1,38 @@
+"""Answers the command line's questions: a JSON line for each, on standard input and output."""
+
+import gc
+import json
+import os
+import sys
+from typing import Any
+
+
+def _answer(question: dict[str, Any]) -> Any:
+    from . import h100  # noqa: F401  First, before anything can import vLLM.
+
+    if "words" in question:
+        from .command_line import read_command
+
+        return read_command(question["words"])
+    from .sizes import sizes_of
+
+    sizes = sizes_of(question["fields"], question["arguments"])
+    return sizes.as_json(), sizes.state_padding
+
+
+def main() -> None:
+    gc.disable()  # It would walk all of vLLM's modules again and again.
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # vLLM logs to standard output.
+    for line in sys.stdin:
+        try:
+            reply = {"answer": _answer(json.loads(line))}
+        except Exception as error:  # Any of vLLM's models may raise anything.
+            is_worded = isinstance(error, ValueError) and str(error)
+            reply = {"error": str(error) if is_worded else repr(error)}
+        print(json.dumps(reply), file=answers, flush=True)
+    os._exit(0)  # Tearing vLLM down takes seconds.
+
+
+if __name__ == "__main__":
+    main()
