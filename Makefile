@@ -71,6 +71,11 @@ servers:
 		micromamba create --quiet --yes --prefix $(abspath $(SERVERS)) --override-channels \
 			--channel conda-forge valkey-server seaweedfs prometheus || \
 		echo "Without micromamba, tests that need valkey-server, weed or prometheus on PATH are skipped."
+	@# conda-forge's Prometheus comes without promtool.
+	@command -v promtool >/dev/null || test -x $(SERVERS)/bin/promtool || \
+		(mkdir -p $(SERVERS)/bin && cd $(SERVERS) && apt-get download -qq prometheus && \
+			dpkg-deb --extract prometheus_*.deb debian && mv debian/usr/bin/promtool bin) || \
+		echo "Without promtool, the tests of the alert rules are skipped."
 
 $(ENV): pyproject.toml $(wildcard examples/*/pyproject.toml)
 	$(call install,0.35)

@@ -27,10 +27,10 @@ S3_ENV = {
 }
 
 
-def program(name):
+def program(name, is_required=True):
     path = shutil.which(name, path=f"{_TOOLS}{os.pathsep}{os.environ['PATH']}")
     if path is None:
-        report = pytest.fail if os.environ.get("CI") else pytest.skip
+        report = pytest.fail if is_required and os.environ.get("CI") else pytest.skip
         report(f"{name} is not installed. `make test` gets it if micromamba is.")
     return path
 

@@ -5,8 +5,7 @@ import sys
 import pytest
 
 from vllm_kv_offload_plugin.cli import main
-from vllm_kv_offload_plugin.cli.bench import SHAPES
-from vllm_kv_offload_plugin.cli.model_shape import page_shapes
+from vllm_kv_offload_plugin.cli.bench import SHAPES, page_shapes
 
 from .test_plan import WINDOWS, config
 

@@ -2,6 +2,7 @@ import json
 import shlex
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 
@@ -10,6 +11,7 @@ from vllm_kv_offload_plugin.cli import _COMMANDS, main
 from ..servers import free_port, valkey_server
 
 RAM = {"cpu_bytes_to_use": "1GiB"}
+FS = {"type": "fs", "root_dir": "/absent/kv"}
 WHOLE = {"kv_connector": "KVOffloadConnector", "kv_role": "kv_both"}
 WHOLE |= {"kv_connector_extra_config": RAM}
 
@@ -78,6 +80,15 @@ def test_inside_multi_connector(check):
         (RAM | {"secondary_tiers": [{"type": "fs", "root_dir": __file__}]}, "can't write in"),
         ("{'cpu_bytes_to_use': 1}", "line 1, column 2. Use straight double quotes"),
         ('{"cpu_bytes_to_use": 1, "cpu_bytes_to_use": 2}', "'cpu_bytes_to_use' twice"),
+        ({"cpu_bytes_to_use": 64}, "too small for one block"),
+        ({"cpu_bytes_to_use_per_rank": 1}, "covers all of a replica's ranks"),
+        (RAM | {"record_trace": "/absent/trace"}, "There is no folder '/absent'"),
+        (RAM | {"secondary_tiers": [FS | {"max_bytes": "9PiB"}]}, "Lower max_bytes"),
+        (RAM | {"secondary_tiers": [FS | {"access_mode": "read"}]}, "no folder '/absent/kv'"),
+        (RAM | {"secondary_tiers": [FS | {"encryption_key_env": "UNSET"}]}, "unset or empty"),
+        (RAM | {"tenant_salts_env": "UNSET"}, "TENANT=SALT"),
+        ({"kv_connector_module_path": "vllm_kv_offload_plugin"}, "only with --kv-offloading-size"),
+        ("absent.yaml", "absent.yaml can't be read"),
         ("absent.json", "absent.json can't be read"),
     ],
 )
@@ -91,6 +102,14 @@ def test_server_that_is_down_and_a_plugin_that_is_filtered_out(check, monkeypatc
     tier = {"type": "valkey", "url": f"valkey://127.0.0.1:{free_port()}"}
     status, printed = check(RAM | {"secondary_tiers": [tier]})
     assert status == 1 and "Add kv_offload to it" in printed and "Connection refused" in printed
+
+
+def test_version_names_ours_vllms_and_the_formats(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    ours, vllms, formats = capsys.readouterr().out.splitlines()
+    assert ours == f"vllm-kv-offload-plugin {version('vllm-kv-offload-plugin')}"
+    assert (vllms, "reads versions 1 to 2" in formats) == (f"vLLM {version('vllm')}", True)
 
 
 def test_every_command_has_examples_and_imports_neither_torch_nor_vllm():

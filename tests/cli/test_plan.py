@@ -5,7 +5,7 @@ import random
 import pytest
 
 from vllm_kv_offload_plugin.cli import main
-from vllm_kv_offload_plugin.cli.model_shape import shape_of
+from vllm_kv_offload_plugin.cli.estimated_shape import estimate
 
 pytestmark = pytest.mark.slow
 
@@ -101,6 +101,8 @@ def test_a_trace_as_people_save_it(plan, content):
         (line(-1, [1]), "timestamp must be a number"),
         (line(1, [None]), "hash_ids must be a list"),
         (line(1, [1, 2, 3], input_length=48), "--block-tokens"),
+        (line(1, [1], kv_groups=[{"kind": "FULL"}]), "kv_groups"),
+        (line(1, [1], kv_groups=7), "kv_groups"),
     ],
 )
 def test_a_bad_row_is_named_by_its_line(plan, row, message):
@@ -127,8 +129,32 @@ def test_other_bad_input(plan, tmp_path):
         ({"num_hidden_layers": 61, "kv_lora_rank": 512, "qk_rope_head_dim": 64}, None, 70_272),
     ],
 )
-def test_bytes_of_a_token(tmp_path, fields, dtype, token_bytes):
-    assert shape_of(config(tmp_path, fields), 512, dtype).token_bytes == token_bytes
+def test_estimate_for_a_config_that_names_no_architecture(fields, dtype, token_bytes):
+    assert estimate(LLAMA_8B | fields, 512, dtype, 1)[0].token_bytes == token_bytes
+
+
+@pytest.mark.parametrize(("unit", "factor"), [("s", 1e-3), ("us", 1e3), ("ns", 1e6)])
+def test_timestamps_in_another_unit(tmp_path, capsys, unit, factor):
+    def printed(lines, *arguments):
+        (tmp_path / "trace").write_text("\n".join(lines))
+        assert main(["plan", str(tmp_path / "trace"), "--blocks", "80", *arguments]) == 0
+        return capsys.readouterr()
+
+    def timed(factor):
+        rows = map(json.loads, LINES)
+        return [json.dumps(row | {"timestamp": row["timestamp"] * 12 * factor}) for row in rows]
+
+    right = printed(timed(1))
+    assert "300 requests in 0:59:48, or 0.0836 a second" in right.out and not right.err
+    assert printed(timed(factor), "--time-unit", unit) == right
+    assert "--time-unit" in printed(timed(factor)).err
+
+
+def test_recorded_sizes_stand_in_for_the_model(plan):
+    group = {"kind": "FULL", "block_tokens": 16, "span_tokens": 0, "block_bytes": 2 << 20}
+    first = json.dumps(json.loads(LINES[0]) | {"kv_groups": [group]})
+    rows = plan("\n".join([first, *LINES[1:]]), "--ram", "5GiB")
+    assert rows == [plan(TEXT, "--blocks", 80)[0] | {"bytes": 5 << 30}]
 
 
 def test_bytes_give_the_same_as_blocks(plan, tmp_path):

@@ -11,7 +11,8 @@ import pytest
 
 from vllm_kv_offload_plugin import Record
 from vllm_kv_offload_plugin.cli import main
-from vllm_kv_offload_plugin.storage.format import record
+from vllm_kv_offload_plugin.storage import s3
+from vllm_kv_offload_plugin.storage.format import grid, record
 from vllm_kv_offload_plugin.storage.format.labels import label_keys, write_label
 from vllm_kv_offload_plugin.testing.tiers import buffers, open_tier, read_back
 
@@ -100,6 +101,31 @@ def test_list_verify_and_prune_by_model(cli, store):
     tier.write([stranger])
     assert cli("prune", name, "--max-bytes", "0")[0]["kept_records"] == 0
     assert tier.contains([*new, stranger.key]) == [False] * 3 + [str(name).startswith("s3:")]
+
+
+@pytest.mark.slow
+def test_s3_prune_keeps_what_is_used_and_takes_tails_before_heads(cli, tmp_path, mocker):
+    def next_period():
+        time.sleep(3.1 - time.time() % 3)
+
+    mocker.patch.object(s3, "_USE_PERIOD_S", 3)
+    mocker.patch.object(grid, "chunks_in", lambda *sizes: 10)
+    with s3_server(tmp_path) as settings:
+        tier = open_tier(settings | {"tokens_per_object": 16})
+        name = f"s3://cache?endpoint={settings['endpoint']}"
+        busy, idle = (Prompt(tier, [text] * 30, label="model") for text in ("busy", "idle"))
+        for prompt in (busy, idle):
+            next_period()
+            prompt.write()
+        next_period()
+        copies = mocker.spy(tier._client, "copy_object")
+        assert [busy.write(), busy.write()] == [0, 0]  # As after each of two hits.
+        assert copies.call_count == 7, "each pack, index and label is marked once"
+        hits = []
+        for packs in range(5, 0, -1):
+            cli("prune", name, "--max-bytes", packs * 46_000)
+            hits.append((busy.hit(), idle.hit()))
+        assert hits == [(30, 20), (30, 10), (30, 0), (20, 0), (10, 0)]
 
 
 def test_verify_knows_packs_and_leaves_a_newer_format_alone(cli, store):

@@ -132,13 +132,20 @@ def test_a_recorded_trace_gives_the_engines_hits_in_the_planner(start, tmp_path,
     world.shut_down()
     rows = [json.loads(line) for line in path.read_text().splitlines()]
     assert [row["input_length"] for row in rows] == [41, 20, 48, 19]
-    assert set(rows[0]) == {
-        "timestamp",
-        "input_length",
-        "output_length",
-        "block_tokens",
-        "hash_ids",
-    }
+    assert rows[0].pop("kv_groups") == [
+        {"kind": "FULL", "block_tokens": 8, "span_tokens": 0, "block_bytes": 64}
+    ]
+    assert (
+        set(rows[0])
+        == set(rows[1])
+        == {
+            "timestamp",
+            "input_length",
+            "output_length",
+            "block_tokens",
+            "hash_ids",
+        }
+    )
     capsys.readouterr()
     assert main(["plan", str(path), "--blocks", "1000", "--json"]) == 0
     listed = sum(len(row["hash_ids"]) for row in rows)

@@ -45,7 +45,8 @@ def test_one_line_gives_capacity_groups_and_handler(start, logged):
     assert logged[-1] == (
         "KV offloading: 64 KiB of RAM holds up to 8160 tokens, in chunks of 8. Groups: "
         "2 x sliding window (8-token blocks), 1 x full attention (8-token blocks). "
-        "Handler: SimulatedHandler. Eviction: hazard."
+        "Handler: SimulatedHandler. Eviction: hazard. "
+        "A token takes 8 B, and a resume point up to 256 B."
     )
 
 
@@ -229,3 +230,8 @@ def test_async_init_serves_before_the_pool_is_pinned(start, mocker, logged, fail
     wait_until(is_idle, 30)
     assert world.hits[again] == 48
     assert any("plain torch copies for KV: no more pinned" in line for line in logged) == fails
+
+
+def test_what_check_would_fail_on_is_a_warning_with_the_same_words(start, logged, tmp_path):
+    start("full", settings={"record_trace": str(tmp_path / "absent/trace")})
+    assert any(f"record_trace: There is no folder '{tmp_path}/absent'" in line for line in logged)

@@ -213,9 +213,12 @@ class Server:
         self.post("/reset_prefix_cache")
         self.post("/collective_rpc", {"method": "overwrite_kv_cache"})
 
-    def metric(self, name, label=""):
+    def metrics(self):
         with urlopen(self.url + "/metrics", timeout=30) as response:
-            text = response.read().decode()
+            return response.read().decode()
+
+    def metric(self, name, label=""):
+        text = self.metrics()
         return sum(map(float, re.findall(rf"^{name}{{.*{label}.*}} (\S+)$", text, re.MULTILINE)))
 
 
@@ -228,7 +231,7 @@ def server(model, config, log, **args):
     command += ["--kv-transfer-config", json.dumps(config)]
     for name, value in (_ENGINE_ARGS | args).items():
         flag = "--" + name.replace("_", "-")
-        command += [flag] if value is True else [flag, str(value)]
+        command += [] if value is None else [flag] if value is True else [flag, str(value)]
     env = os.environ | {
         "VLLM_SERVER_DEV_MODE": "1",
         "VLLM_LOG_STATS_INTERVAL": "1",

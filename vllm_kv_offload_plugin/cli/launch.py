@@ -52,10 +52,11 @@ def _words(text: str) -> list[str]:
     """As a shell splits them, up to the end of the command."""
     ends = "\n;&|>"
     lexer = shlex.shlex(text, posix=True, punctuation_chars=ends)
-    lexer.whitespace, lexer.whitespace_split, words = " \t\r", True, []
+    lexer.whitespace, lexer.whitespace_split, lexer.commenters = " \t\r", True, ""
+    words = []
     try:
         for word in lexer:
-            if word and not word.strip(ends):
+            if word.startswith("#") or (word and not word.strip(ends)):
                 break
             words.append(word)
     except ValueError as error:

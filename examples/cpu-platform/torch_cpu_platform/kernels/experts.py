@@ -25,3 +25,16 @@ def apply_experts(
         result = F.linear(F.silu(gate) * up, w2[expert]) * topk_weights[rows, choices, None]
         total.index_add_(0, rows, result.to(total.dtype))
     output.copy_(total)
+
+
+def all_gatherv(self, tensors, dim=0, sizes=None):
+    """For a communicator. Each rank has its own number of tokens."""
+    parts = [None] * self.world_size
+    torch.distributed.all_gather_object(parts, [t.clone() for t in tensors], self.cpu_group)
+    return [torch.cat(own, dim) for own in zip(*parts, strict=True)]
+
+
+def reduce_scatterv(self, tensor, dim=0, sizes=None):
+    total = tensor.clone()
+    torch.distributed.all_reduce(total, group=self.cpu_group)
+    return total.split(sizes, dim)[self.rank_in_group]

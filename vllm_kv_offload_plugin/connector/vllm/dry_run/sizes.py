@@ -6,6 +6,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL_MODELS,
+)
 from vllm.utils.torch_utils import get_kv_cache_quant_algo_string
 from vllm.v1.kv_cache_interface import MambaSpec
 
@@ -45,6 +48,9 @@ def _language_model(fields: dict[str, Any]) -> dict[str, Any]:
     if text := fields.get("text_config"):
         fields = {key: fields[key] for key in ("dtype", "torch_dtype") if key in fields} | text
     fields = {k: v for k, v in fields.items() if k not in ("quantization_config", "auto_map")}
+    name = CAUSAL_MODELS.get(fields.get("model_type", ""))
+    if name and not fields.get("architectures"):
+        fields["architectures"] = [name]  # vLLM would take the bare model, without its head.
     if "layer_types" in fields:
         fields.setdefault("num_hidden_layers", len(fields["layer_types"]))
     if fields.get("model_type") == "nemotron-nas":  # A Llama whose layers differ.
