@@ -4,9 +4,8 @@ export VLLM_NO_USAGE_STATS := 1
 unexport PYTHONDONTWRITEBYTECODE
 
 BIN := .venv/bin
-OLD_BIN := .venv-0.34/bin
 ENV := .venv/.installed
-OLD_ENV := .venv-0.34/.installed
+OTHER_RELEASES := 0.34 0.36
 SERVERS := .tools/servers
 PYTEST := pytest -q --numprocesses 2 --dist loadfile
 
@@ -20,15 +19,18 @@ endef
 .PHONY: demo serve test quick lint soak mutants servers extra bench gpu bench-tiers bench-hits
 
 demo: $(ENV)
-	$(BIN)/python examples/demo.py
+	@$(BIN)/python examples/demo.py
 
 serve: $(ENV)
 	PATH="$(abspath $(BIN)):$$PATH" examples/serve.sh
 
-test: $(ENV) $(OLD_ENV) servers
-	$(OLD_BIN)/$(PYTEST) tests/connector tests/simulation tests/layouts tests/engine/test_reload.py \
-		-k 'not fails_without and (not test_reload or mamba)'
+test: $(ENV) servers $(addprefix test-,$(OTHER_RELEASES))
 	$(BIN)/$(PYTEST)
+
+# What depends on vLLM's release.
+test-%: .venv-%/.installed servers
+	.venv-$*/bin/$(PYTEST) tests/simulation tests/connector tests/engine/test_reload.py \
+		tests/layouts tests/cli/test_launch.py -k 'not fails_without and (not test_reload or mamba)'
 
 quick: $(ENV)
 	$(BIN)/$(PYTEST) -m 'not engine and not slow' $(addprefix --ignore tests/,engine connector simulation layouts mooncake)
@@ -55,8 +57,11 @@ extra: $(ENV) servers
 gpu:
 	$(or $(PYTHON),$(wildcard $(BIN)/python),python3) -m tests.gpu
 
+# With TRACES='a.jsonl b.jsonl', it replays those too.
 bench: $(ENV)
 	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks.scheduler_time
+	$(foreach trace,$(TRACES),$(BIN)/python -m benchmarks.traces $(trace) --jobs 2;)
 
 bench-tiers: $(ENV) servers
 	@command -v fio >/dev/null || test -x $(SERVERS)/bin/fio || micromamba install --quiet --yes \
@@ -80,5 +85,6 @@ servers:
 $(ENV): pyproject.toml $(wildcard examples/*/pyproject.toml)
 	$(call install,0.35)
 
-$(OLD_ENV): pyproject.toml $(wildcard examples/*/pyproject.toml)
-	$(call install,0.34)
+.PRECIOUS: .venv-%/.installed
+.venv-%/.installed: pyproject.toml $(wildcard examples/*/pyproject.toml)
+	$(call install,$*)

@@ -1,5 +1,6 @@
 """Asks about a long document, pushes it out of the device's cache, and asks again."""
 
+import logging
 import os
 import random
 import sys
@@ -25,6 +26,11 @@ def logbook(seed: int) -> list[dict[str, str]]:
 
 def main() -> bool:
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
+    # One process starts sooner. And vLLM kills an engine's process that takes 5 s to end, with or
+    # without a connector, whereupon Python warns that vLLM's shared memory has leaked.
+    os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
     on_gpu = torch.cuda.is_available()
     if not on_gpu:
         os.environ |= {"TORCH_CPU_PLATFORM": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
@@ -45,6 +51,7 @@ def main() -> bool:
         kv_cache_memory_bytes=256 << 20,
         num_gpu_blocks_override=DEVICE_CACHE_TOKENS // 32 + 1,
         disable_log_stats=False,
+        use_tqdm_on_load=False,
     )
 
     def ask(seed: int, max_tokens: int = 24):

@@ -36,7 +36,7 @@ def test_kubernetes_memory_and_volume_fit_the_settings():
 
 
 @pytest.mark.parametrize(
-    "command", ["check rules alerts.yaml", "test rules alerts_test.yaml"], ids=["valid", "fire"]
+    "command", ["check config prometheus.yml", "test rules alerts_test.yaml"], ids=["valid", "fire"]
 )
 def test_alert_rules_pass_promtool(command):
     promtool = program("promtool", is_required=False)
