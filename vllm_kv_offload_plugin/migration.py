@@ -13,6 +13,7 @@ _NO_PEERS = (
 
 NO_EFFECT = {
     "tier_poll_interval_s": "no tier is polled",
+    "store_trigger": "all KV that may be reused is stored, and not only a preempted request's",
     "backpressure": _NEVER_SLOWS,
 }
 NO_EFFECT_IN_TIER = {

@@ -86,7 +86,7 @@ def tiers(tier):
     ("settings", "message"),
     [
         ({"spec_name": "FSOffloadingSpec", "root_dir": "/mnt/kv"}, '"type": "fs"'),
-        *((TIERING | {key: 1}, '"type": "fs"') for key in migration.REFUSED),
+        *((TIERING | {key: 1}, fix) for key, fix in migration.REFUSED.items()),
         (tiers({"type": "p2p", "unbound_store_timeout_s": 180}), "docs/deploying.md"),
         (tiers({"type": "kvcr"}), '"valkey" tier'),
         (tiers({"type": "example", "custom_param": 67}), "/dev/shm"),

@@ -7,7 +7,7 @@ import pytest
 from .cases import RELEASE
 from .test_fixture import python
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(RELEASE != "0.35", reason="it refuses some")]
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(RELEASE == "0.34", reason="it refuses some")]
 
 
 @pytest.fixture(scope="module")

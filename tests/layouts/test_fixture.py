@@ -27,6 +27,7 @@ def by_name(path):
     return {case["name"]: case for case in map(json.loads, path.read_text().splitlines())}
 
 
+@pytest.mark.skipif(RELEASE > "0.35", reason="the fixture has no line from this release")
 def test_the_installed_vllm_allocates_what_is_recorded(tmp_path):
     output = tmp_path / "layouts.jsonl"
     # In a process of its own, since the H100 must be in place before vLLM is imported.
