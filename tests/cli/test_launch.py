@@ -71,6 +71,20 @@ def test_file(checked, tmp_path, name, content):
     assert status == 0 and FLAG in printed and "A token takes 128 KiB" in printed
 
 
+@pytest.mark.parametrize(
+    ("content", "status", "message"),
+    [
+        (YAML.replace("model: llama\n", ""), 0, FLAG),
+        (YAML.replace("  kv_role", "\tkv_role"), 1, "line 5, column 1"),
+        ("\n", 1, "is empty"),
+    ],
+)
+def test_yaml_that_lacks_something(checked, tmp_path, content, status, message):
+    (tmp_path / "serve.yaml").write_text(content)
+    found, printed = checked(tmp_path / "serve.yaml")
+    assert found == status and message in printed
+
+
 def test_command_with_dotted_flags_in_one_argument_or_in_many(checked):
     command = "vllm serve llama --kv-cache-dtype fp8 --kv-transfer-config.kv_role kv_both "
     command += "--kv-transfer-config.kv_connector=KVOffloadConnector "

@@ -15,6 +15,7 @@ from .errors import UsageError
 _COMMAND = re.compile(r"^[^#{\n]*?\bvllm\s+serve\s(.*)", re.MULTILINE)
 _CONTINUATION = re.compile(r"\\\r?\n")
 _YAML_KEY = re.compile(r"^kv[-_](transfer[-_]config|offloading[-_]size)\s*:", re.MULTILINE)
+_MODEL_KEY = re.compile(rb"(^|[\r\n]|\xef\xbb\xbf)[\"']?model[\"']?\s*:")
 
 
 class Launch(NamedTuple):
@@ -30,8 +31,7 @@ def read_launch(source: str, offloading_size: str | None, vllm: Vllm) -> Launch:
     """Plain JSON needs no vLLM. All else is read by vLLM's own parser."""
     more = ["--kv-offloading-size", offloading_size] if offloading_size else []
     if source.endswith((".yaml", ".yml")) and not _COMMAND.search(source):
-        read_source(source)  # For its message, and its limit.
-        return Launch(**vllm.read_command(["--config", os.path.expanduser(source), *more]))  # noqa: PTH111
+        return _read_yaml(source, more, vllm)
     is_given = is_inline(source) or _COMMAND.search(_CONTINUATION.sub(" ", source))
     content = os.fsencode(source) if is_given else read_source(source)
     text = _CONTINUATION.sub(" ", content.decode("utf-8-sig", "replace"))
@@ -46,6 +46,16 @@ def read_launch(source: str, offloading_size: str | None, vllm: Vllm) -> Launch:
     if more:
         return Launch(**vllm.read_command(["--kv-transfer-config", json.dumps(config), *more]))
     return Launch(config, None, {}, 1)
+
+
+def _read_yaml(file: str, more: list[str], vllm: Vllm) -> Launch:
+    if not (content := read_source(file)).strip():
+        raise UsageError(f"{file} is empty.")
+    words = ["--config", os.path.expanduser(file), *more]  # noqa: PTH111  It never raises.
+    if _MODEL_KEY.search(content):
+        return Launch(**vllm.read_command(words))
+    # The model is then on the command line, and vLLM's parser insists on one.
+    return Launch(**vllm.read_command(["MODEL", *words]))._replace(model=None)
 
 
 def _words(text: str) -> list[str]:

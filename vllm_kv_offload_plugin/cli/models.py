@@ -36,7 +36,8 @@ def load_config(model: str) -> dict[str, Any]:
             path = Path(hf_hub_download(model, "config.json"))
         return dict(json.loads(path.read_bytes()))
     except Exception as error:  # The hub's client has many kinds.
+        cause = str(error).partition("\n")[0].rstrip(".")
         raise UsageError(
-            f"No config for --model {model}: {str(error).splitlines()[0]}. Give a folder, a "
+            f"No config.json can be read for the model {model}: {cause}. Give a folder, a "
             "config.json, or the name of a Hugging Face model."
         ) from None

@@ -28,8 +28,8 @@ def main() -> None:
         try:
             reply = {"answer": _answer(json.loads(line))}
         except Exception as error:  # Any of vLLM's models may raise anything.
-            is_worded = isinstance(error, ValueError) and str(error)
-            reply = {"error": str(error) if is_worded else repr(error)}
+            is_worded = isinstance(error, ValueError) or type(error).__module__ != "builtins"
+            reply = {"error": (is_worded and str(error)) or repr(error)}
         print(json.dumps(reply), file=answers, flush=True)
     os._exit(0)  # Tearing vLLM down takes seconds.
 
