@@ -115,12 +115,16 @@ MUTANTS = {
     "verifying records": Mutant(
         record.is_intact, "return stored_size", "return True or stored_size"
     ),
-    "verifying packs": Mutant(Pack.intact_chunks, "checksum.digest() == stored(chunks)", "True"),
+    "verifying packs": Mutant(
+        Pack.intact_chunks, "checksum.digest() == stored(chunks)", "True", first_seed=389
+    ),
     "comparing a pack's chunks with the request's": Mutant(Chains.link_at, "== own)", "!= -1)"),
     "voiding a streamed piece on reuse": Mutant(
         streamed_stores._PieceJob.finish, "voided or not success", "not success"
     ),
-    "loading only verified pieces": Mutant(streamed_loads._Arrival.read, "|= verified <", "|= 0 >"),
+    "loading only verified pieces": Mutant(
+        streamed_loads._Arrival.read, "|= verified <", "|= 0 >", first_seed=623
+    ),
     "keeping a stuck bay out of use": Mutant(
         Staging.free_bay, " or bay.stuck", "", first_seed=5698
     ),

@@ -9,8 +9,8 @@ from .probes import RARE_PATHS
 from .regressions import REGRESSIONS
 from .run import run_seed
 
-# The last few starve a request, which only one seed in three hundred does.
-CI_SEEDS = [*range(700), 843, 957, 1090, 1096, 1337]
+# The last few reach paths that only one seed in several hundred does.
+CI_SEEDS = [*range(700), 708, 843, 918, 957, 1034, 1090, 1096, 1127, 1337, 2988]
 
 
 def run(seed):
