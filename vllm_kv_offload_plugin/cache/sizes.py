@@ -49,7 +49,7 @@ class KVSizes:
             {
                 "kind": group.kind.name,
                 "block_tokens": group.block_tokens,
-                "span_tokens": group.span_tokens,
+                "span_tokens": group.span_tokens or 0,  # vLLM 0.34 gives None, as in stored keys.
                 "block_bytes": size,
             }
             for group, size in self._groups()
