@@ -391,3 +391,11 @@ def test_step_probes_for_a_bounded_number_of_requests_in_queue_order(start, monk
     assert [waiting.request.request for waiting in unprobed] == requests[4:]
     world.drain()
     assert all(request.num_output_tokens == 2 for request in requests)
+
+
+def test_damage_that_a_probe_finds_is_a_fault_and_no_new_prompt(start):
+    world = start("full", tiers=[{}], pack_chunks=250)
+    world.serve(ask(50))
+    world.stores[0].update(dict.fromkeys(world.stores[0], b"damaged"))
+    assert from_tiers(world, ask(50)) == 0
+    assert world.total("missed_tokens/tier_fault") == 48

@@ -248,7 +248,12 @@ class Prefetches:
             tier.send(job, keys, request.adapter, task)
 
     def probed(
-        self, context: ReqContext, asked: set[TierLink], tier: TierLink, holdings: Holdings | None
+        self,
+        context: ReqContext,
+        asked: set[TierLink],
+        tier: TierLink,
+        holdings: Holdings | None,
+        met_damage: bool,
     ) -> None:
         prefetch = self._all.get(context)
         if not prefetch or prefetch.unanswered is not asked:  # It has gone on without this answer.
@@ -256,8 +261,7 @@ class Prefetches:
         asked.remove(tier)
         if holdings is not None:
             prefetch.holdings[tier] = holdings
-        else:
-            prefetch.has_fault = True
+        prefetch.has_fault |= holdings is None or met_damage
         if asked:
             # Slower tiers need not be waited for if the faster ones have everything.
             first = min(tier.traits.position for tier in asked)
@@ -338,4 +342,5 @@ class _ProbeJob(TierJob):
         on_all_ranks = None
         if success and found and len(found) == len(self.details):
             on_all_ranks = reduce(Holdings.shared_with, found)
-        self._prefetches.probed(self._context, self._asked, self.tier, on_all_ranks)
+        met_damage = any(detail.progress.bad_records for detail in self.details)
+        self._prefetches.probed(self._context, self._asked, self.tier, on_all_ranks, met_damage)
