@@ -160,6 +160,8 @@ class SchedulerHalf:
             return None, False
         if tokens and self._starvation.load_never_fits(tracked, now):
             tokens = 0
+        if tokens and self._tails and not self._tails.leaves_room(tracked):
+            tokens = 0
         hit = range(device_tokens, device_tokens + tokens)
         if self._is_hybrid:
             sighting = self._ram.preview(tracked.current_keys(), tracked.context)
@@ -179,6 +181,8 @@ class SchedulerHalf:
         self._starvation.allocated(tracked)
         lookup = self._lookups.take(tracked)
         hit = range(lookup.device_tokens, lookup.device_tokens + load_tokens)
+        if hit and self._tails:
+            self._tails.loaders.add(tracked)
         if hit and lookup.is_streamed:
             self._tiers.stream_in(
                 tracked, hit, self._loads.targets(tracked, tables, hit.start, hit.stop)
@@ -222,8 +226,13 @@ class SchedulerHalf:
         self._stores.end(tracked)
         self._loads.forget(tracked.context)
         self._blocks.watch_owned(tracked.context)
+        self._stops_loading(tracked)
+
+    def _stops_loading(self, tracked: Tracked) -> None:
         if self._spills:
             self._spills.load_ended(tracked)
+        if self._tails:
+            self._tails.loaders.discard(tracked)
 
     def plan_step(self, step: Step) -> Orders:
         now = self._ram.now = self._clock()
@@ -236,8 +245,7 @@ class SchedulerHalf:
         for new in step.scheduled_new_reqs:
             tracked = self._requests[new.req_id]
             tracked.enter(Phase.RUNNING)
-            if self._spills:
-                self._spills.load_ended(tracked)
+            self._stops_loading(tracked)
             self._accounting.ran(tracked.context, new.num_computed_tokens)
         self._stores.plan_step(scheduled)
         if self._spills:

@@ -14,6 +14,9 @@ from ..vllm.protocols import Block, DeviceCache, StateOffer, Step, Tables
 from .device_blocks import DeviceBlocks, Source
 from .requests import Tracked
 
+# In each group: a copy of the loaded block, the next block, and a checkpoint.
+_SPARE_BLOCKS = 3
+
 
 class PromptTails:
     def __init__(
@@ -29,6 +32,25 @@ class PromptTails:
         self._jobs, self._tally = jobs, tally
         self._size, self._unit = model.layout.chunk_tokens, model.hash_tokens
         self._groups = list(zip(model.layout.groups, model.vllm_group_ids, strict=True))
+        self.loaders: set[Tracked] = set()
+        """Requests that hold blocks for a load, and have not run since."""
+
+    def leaves_room(self, tracked: Tracked) -> bool:
+        """Whether all loaders could still run if this request loaded too.
+
+        vLLM can't preempt them, and reserves nothing for the copy of a partly filled block. So
+        they could fill the device, and all wait for ever.
+        """
+        if not self.loaders:
+            return True
+        requests = [each.request for each in self.loaders]
+        lacking = [tracked.length, *(r.num_tokens - r.num_computed_tokens for r in requests)]
+        needed = sum(
+            _SPARE_BLOCKS + (0 if group.is_sparse else tokens // group.block_tokens)
+            for tokens in lacking
+            for group, _ in self._groups
+        )
+        return needed <= self._device.block_pool.get_num_free_blocks()
 
     def _key(self, tracked: Tracked, tokens: int) -> bytes:
         return tracked.request.block_hashes[tokens // self._unit - 1]
