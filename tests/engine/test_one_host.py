@@ -23,4 +23,6 @@ def test_replicas_serve_a_chats_turns_in_turn_and_after_a_restart(models):
                 llm.wipe_device()
                 stored = (len(chat := chat + cold) - 1) // 32 * 32
         with engine(models / "full", config) as restarted:
-            assert restarted.ask(chat).cached == stored
+            cold = restarted.cold(chat)
+            restarted.wipe_device()
+            assert restarted.ask(chat) == (cold, stored)
