@@ -52,7 +52,7 @@ MUTANTS = {
     "voiding on reuse": Mutant(DeviceBlocks.release, "return intact", "pass"),
     "spilling only blocks that were not handed on": Mutant(
         Cached.intact,
-        "[*self.each_is_intact(), False].index(False)",
+        "indexOf(chain(self.each_is_intact(), [False]), False)",
         "len(self.blocks)",
         first_seed=15,
     ),

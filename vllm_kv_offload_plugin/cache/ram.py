@@ -269,17 +269,24 @@ class Ram:
             lease.declinable = purpose is Purpose.SPILL
             lease.is_use = purpose is not Purpose.SPILL
 
-    def prepare_spill(self, keys: Keys, chunks: int, context: ReqContext) -> list[Slots]:
-        """Reserve room for what RAM lacks of a finished request, as far as the policy wants it."""
-        chunks, size = min(chunks, self.capacity_chunks), self.layout.chunk_tokens
+    def prepare_spill(
+        self, keys: Keys, chunks: int, context: ReqContext, intact_end: Callable[[range], int]
+    ) -> list[Slots]:
+        """Reserve room for what RAM lacks of a finished request, as far as the policy wants it.
+
+        `intact_end` gets the chunks that RAM lacks, and says how far the device still has them.
+        """
+        index, chunks = self._cache.index, min(chunks, self.capacity_chunks)
+        tip, known = index.root.follow(keys, chunks)
+        held = min(known, index.resumable_end(tip))
+        if held == chunks or (chunks := intact_end(range(held, chunks))) == held:
+            index.forget()  # The path is parked no more, so it may be beyond the history's bound.
+            return []
         self.hold(keys, chunks, context, Purpose.SPILL)
-        stores = [
-            slots
-            for manager in self.managers
-            for slots in manager.prepare_store(
-                keys, manager.group.needed_blocks(chunks * size), context, purpose=Purpose.SPILL
-            )
-        ]
+        stores = []
+        for manager, shape in zip(self.managers, self._cache.shapes, strict=True):
+            blocks = range(held * shape.chunk_blocks, chunks * shape.chunk_blocks)
+            stores += manager.prepare_store(keys, blocks, context, purpose=Purpose.SPILL)
         self.let_go(context, Purpose.SPILL)
         return stores
 

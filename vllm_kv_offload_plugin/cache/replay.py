@@ -1,5 +1,7 @@
 """Serves requests from a cache as the scheduler half does, with copies that end at once."""
 
+from operator import attrgetter
+
 from .context import Purpose, ReqContext
 from .host_cache import HostCache, Sighting, Slots
 from .keys import Keys
@@ -45,7 +47,8 @@ class Replay:
             self.ram.complete_store(slots, context, len(slots.blocks), None, purpose)
 
     def spill(self, keys: Keys, chunks: int, context: ReqContext) -> None:
-        self.complete(self.ram.prepare_spill(keys, chunks, context), context, Purpose.SPILL)
+        stores = self.ram.prepare_spill(keys, chunks, context, attrgetter("stop"))
+        self.complete(stores, context, Purpose.SPILL)
 
     def finish(self, context: ReqContext) -> None:
         self.ram.request_finished(context)

@@ -190,7 +190,7 @@ class HazardPolicy(_ByValue):
         if self._refit is None and self._requests >= self._refit_at:
             # Each refit has all candidates valued again, so a large cache refits less often.
             longest = max(_REFIT_INTERVAL, len(self._candidates) // 8)
-            self._refit_at += min(longest, 16 + self._requests // 8)
+            self._refit_at = self._requests + min(longest, 16 + self._requests // 8)
             self._refit = self._model.refit(now)
         if is_new := self._refit is not None and next(self._refit, True):
             self._refit = None

@@ -7,8 +7,8 @@ voids the store from the first reused block on.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import compress
-from operator import and_, attrgetter, is_
+from itertools import chain, compress
+from operator import and_, attrgetter, indexOf, is_
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -70,7 +70,7 @@ class Cached(NamedTuple):
 
     def intact(self) -> int:
         """How many of the first blocks still hold what they did."""
-        return [*self.each_is_intact(), False].index(False)
+        return indexOf(chain(self.each_is_intact(), [False]), False)
 
 
 class DeviceBlocks:

@@ -1,9 +1,9 @@
 """The phases of a request's life, and which may follow which."""
 
-from enum import Enum, auto
+from enum import IntEnum, auto
 
 
-class Phase(Enum):
+class Phase(IntEnum):
     QUEUED = auto()
     PROBING = auto()
     """Its lookup is deferred until the tiers have said what they hold, and RAM has room for it."""

@@ -77,14 +77,12 @@ class Spills:
         ]
         self._ram.park(keys, chunks, tracked.context, _Cargo(cached, limit, tracked.origin()))
 
-    def _between(self, tables: Sequence[Cached], start: int, stop: int) -> list[Cached]:
-        parts = zip(tables, self._chunk_blocks, strict=True)
-        return [table.part(start * n, stop * n) for table, n in parts if start < stop]
-
     def plan_step(self, scheduled_tokens: int) -> None:
         parking = self._ram.parking
         parking.note_demand(self._loaded_tokens / self._size, scheduled_tokens / self._size)
         self._loaded_tokens = 0
+        if not parking.oldest:
+            return
         while (oldest := parking.oldest) and not self._is_on_device(oldest):
             self._spill(oldest, parking.take_lost(oldest))
         # What is being loaded will make room for spills in RAM, so that much of them can wait.
@@ -95,14 +93,21 @@ class Spills:
     def _is_on_device(self, parked: Parked) -> bool:
         return bool(parked.cargo.tables[0].is_intact(parked.tip.end * self._chunk_blocks[0] - 1))
 
+    def _intact_end(self, tables: Sequence[Cached], chunks: range) -> int:
+        return chunks.start + min(
+            table.part(chunks.start * n, chunks.stop * n).intact() // n
+            for table, n in zip(tables, self._chunk_blocks, strict=True)
+        )
+
     def _spill(self, parked: Parked, own: range) -> None:
         tables, limit, origin = parked.cargo
-        intact = min(t.intact() // n for t, n in zip(tables, self._chunk_blocks, strict=True))
-        for part in self._between(tables, own.start, own.stop):
-            self._blocks.drop_first(part)
-        # Even with nothing left to copy: it ends a use of the path, which bounds the history.
-        chunks = min(intact, own.stop, limit)
-        for slots in self._ram.prepare_spill(parked.keys, chunks, parked.context):
+        if self._ram.parking.oldest:  # Otherwise there is nothing for them to go before.
+            for table, n in zip(tables, self._chunk_blocks, strict=True):
+                self._blocks.drop_first(table.part(own.start * n, own.stop * n))
+        intact = partial(self._intact_end, tables)
+        for slots in self._ram.prepare_spill(
+            parked.keys, min(own.stop, limit), parked.context, intact
+        ):
             table, blocks = tables[slots.group], slots.blocks
             # The copy's blocks wait at the back of the queue. The request's own then go first.
             first_own = max(blocks.start, own.start * self._chunk_blocks[slots.group])
