@@ -72,3 +72,14 @@ def test_hit_is_whole_when_the_device_has_lost_one_group(start, sparse):
     request = world.submit("again", ask(100))
     world.drain()
     assert world.hits[request] == 96
+
+
+@pytest.mark.parametrize("sparse", ["window", "mamba"])
+def test_full_ram_learns_where_a_template_rewrites_the_prompt(start, sparse):
+    world = start(sparse, "full", host_tokens=500, settings={"eviction_policy": "lru"})
+    hits = []
+    for chat in range(20):
+        first = ask(60, chat)
+        world.serve(first)
+        hits.append(world.serve(Script(first.tokens[:50] + text(30, f"more {chat}"), 2)))
+    assert (hits[0], hits[-1]) == (0, 48)

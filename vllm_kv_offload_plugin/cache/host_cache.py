@@ -11,6 +11,7 @@ from .groups import Kind, KVLayout
 from .index import Index, OnRemoval
 from .keys import Keys
 from .policies.base import Policy
+from .rewrites import Rewrites
 from .tails import Tail, Tails
 from .tree import HIT, LOOSE, Run, Shape, Shelf
 
@@ -116,6 +117,7 @@ class HostCache:
         self._chunk_frames = sum(shape.chunk_blocks * shape.block_frames for shape in self.shapes)
         self.pool = FramePool(total_frames)
         self.tails = Tails(self.pool)
+        self.rewrites = Rewrites(layout.chunk_tokens)
         self.capacity_chunks = longest_request(layout, block_frames, total_frames)
         self.may_decline = True
         """Whether the policy may refuse a store. Not while tiers are ready to take it."""
@@ -202,6 +204,7 @@ class HostCache:
             lease.tip = self.index.enter(tip, keys, stop)
             if lease.sighting and not lease.tip.sightings:
                 lease.tip.sightings, lease.tip.priority = 1, context.priority
+                lease.tip.prompt_tokens = context.prompt_tokens
         if lease.sighting:
             self.index.policy.extended(lease.tip)
         return lease
@@ -242,16 +245,19 @@ class HostCache:
             return len(keys)
         return min(known, max((r.end for r in tip.path() if r.sightings >= earlier), default=0))
 
+    def last_seen(self, keys: Keys) -> tuple[Run, int]:
+        """The last run of `keys` that an earlier request contained, and the chunks up to there."""
+        last, known = self.index.root.follow(keys, len(keys))
+        while last.parent is not None and not last.sightings:
+            last = last.parent
+        return last, min(known, last.end)
+
     def fork(self, keys: Keys, context: ReqContext) -> int:
         """Where a new request parts from earlier ones, or 0."""
         if context in self._sighted:
             return 0
-        last, known = self.index.root.follow(keys, len(keys))
-        while last.parent is not None and not last.sightings:
-            last = last.parent
-        known = min(known, last.end)
-        parts = known < last.end or (known and any(c.sightings for c in last.children.values()))
-        return known if parts else 0
+        last, known = self.last_seen(keys)
+        return known if known and last.goes_on_from(known) else 0
 
     def sight(self, keys: Keys, context: ReqContext, admitted: int) -> Sighting:
         """Lease all of `keys`, and count the request once, however often it is resumed.
@@ -266,6 +272,8 @@ class HostCache:
                 lease.sighting = lease.sighting._replace(admitted=admitted)
             return lease.sighting
         sighting = Sighting(self.fork(keys, context), min(admitted, self.capacity_chunks))
+        if self._dense_frames != self._chunk_frames and context not in self._sighted:
+            self.rewrites.observe(*self.last_seen(keys))
         lease = self.lease(keys, len(keys), context)
         lease.sighting = sighting
         if context not in self._sighted:
@@ -275,6 +283,7 @@ class HostCache:
             for run in path:
                 run.sightings += 1
                 run.priority, run.is_finished = context.priority, False
+                run.prompt_tokens = context.prompt_tokens
             self.index.join_runs(path, self._counted_sightings)
         return sighting
 

@@ -183,10 +183,11 @@ class Index:
     def supersede(self, tip: Run, point: int) -> None:
         """A conversation has moved on to `point`. Its earlier points go first when room is short.
 
-        Those at forks stay, since other conversations start from them.
+        Those at forks stay, since other conversations start from them. A single other branch
+        that RAM does not hold is likely the end of a prompt that the next turn has rewritten.
         """
         for run in reversed(tip.path()):
-            if len(run.children) > 1:
+            if run.resident_children > 1 or len(run.children) > 2:
                 point = min(point, run.end)
             self._superseded.pop(run, None)
             if run.start < point and any(self._outdated(run, point)):

@@ -129,10 +129,26 @@ class Ram:
         admitted = min(manager.admit(keys, context) for manager in self.managers)
         return Sighting(self._cache.fork(keys, context), min(admitted, self.capacity_chunks))
 
-    def points_along(self, hit: int, end: int) -> list[int]:
-        """Resume points for a hybrid's new text, from chunk `hit` to `end`, for other questions."""
-        spare = self._cache.pool.free_count - self._cache.frames_to_resume(end)
-        return spaced_points(self.layout, self.block_frames, hit, end, spare)
+    def resume_points(
+        self, keys: Keys, context: ReqContext, hit: int, end: int, *, keeps_end: bool = False
+    ) -> set[int]:
+        """Where to keep windows and states, for a prompt that hits `hit` of `end` chunks.
+
+        Call it before `touch`. A full RAM keeps none at `end` if next turns tend to part before
+        it, unless it `keeps_end`.
+        """
+        cache, rewrites = self._cache, self._cache.rewrites
+        # An eviction frees a whole branch, but the next requests will need that room.
+        spare = 0 if cache.index.has_evicted else cache.pool.free_count
+        spare -= cache.frames_to_resume(end)
+        tokens = max(context.prompt_tokens, end * self.layout.chunk_tokens)  # A session's grows.
+        next_turn = min(max(rewrites.best_point(tokens), hit) or end, end)
+        points = {next_turn, *spaced_points(self.layout, self.block_frames, hit, end, spare)}
+        if spare > 0 or keeps_end:
+            points.add(end)
+        if spare > 0 or not rewrites.is_usual(*cache.last_seen(keys)):
+            points.add(cache.fork(keys, context))
+        return points - {0}
 
     def touch(self, keys: Keys, context: ReqContext) -> Sighting:
         sightings = [manager.touch(keys, context) for manager in self.managers]

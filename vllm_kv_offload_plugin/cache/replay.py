@@ -1,12 +1,20 @@
 """Serves requests from a cache as the scheduler half does, with copies that end at once."""
 
 from operator import attrgetter
+from typing import NamedTuple
 
 from .context import Purpose, ReqContext
-from .host_cache import HostCache, Sighting, Slots
+from .host_cache import HostCache, Slots
 from .keys import Keys
 from .lookup import longest_ready
 from .ram import Ram
+
+
+class Plan(NamedTuple):
+    """What may be stored of a request, in chunks."""
+
+    admitted: int
+    points: set[int]
 
 
 class Replay:
@@ -23,19 +31,23 @@ class Replay:
 
     def start(self, keys: Keys, context: ReqContext, hit: int = 0) -> list[Slots]:
         """Returns the request's stores in flight."""
-        sighting = self.ram.touch(keys, context)
-        self.ram.step()
-        return self.store(keys, context, sighting, hit)
+        return self.store(keys, context, self.plan(keys, context, hit))
 
-    def store(self, keys: Keys, context: ReqContext, sighting: Sighting, hit: int) -> list[Slots]:
-        fork, admitted = sighting
-        end = min(len(keys), admitted)
-        is_hybrid = any(manager.group.is_sparse for manager in self.managers)
-        along = self.ram.points_along(hit, end) if is_hybrid else []
+    def plan(self, keys: Keys, context: ReqContext, hit: int) -> Plan:
+        points: set[int] = set()
+        if any(manager.group.is_sparse for manager in self.managers):
+            end = min(len(keys), self.ram.preview(keys, context).admitted)
+            points = self.ram.resume_points(keys, context, hit, end)
+        admitted = self.ram.touch(keys, context).admitted
+        self.ram.step()
+        return Plan(admitted, points)
+
+    def store(self, keys: Keys, context: ReqContext, plan: Plan) -> list[Slots]:
+        end = min(len(keys), plan.admitted)
         stores = []
         for manager in sorted(self.managers, key=lambda manager: manager.group.is_sparse):
-            points = {min(fork, end), *along, end} if manager.group.is_sparse else {end}
-            for point in sorted(points - {0}):
+            points = plan.points if manager.group.is_sparse else {end}
+            for point in sorted({min(point, end) for point in points} - {0}):
                 blocks = manager.group.needed_blocks(point * self.cache.layout.chunk_tokens)
                 stores += manager.prepare_store(keys, blocks, context)
         return stores

@@ -14,6 +14,7 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any, NamedTuple
 
 from msgspec import Struct, field
@@ -112,6 +113,8 @@ class Run(Struct, gc=False, eq=False):
     """Grows with each use of any run."""
     priority: int = 0
     """That of the last request that contained it."""
+    prompt_tokens: int = 0
+    """Likewise."""
     account: int = 0
     """The number of the account that pays for it while it is resident."""
     worth: float = 1.0
@@ -134,8 +137,18 @@ class Run(Struct, gc=False, eq=False):
         return self.start + self.length
 
     @property
+    def forks(self) -> bool:
+        """Whether requests that have run went on from its end in different ways."""
+        seen = (child for child in self.children.values() if child.sightings)
+        return len(self.children) > 1 and len(list(islice(seen, 2))) > 1
+
+    @property
     def first_key(self) -> bytes:
         return bytes(self.keys[: len(self.keys) // self.length])
+
+    def goes_on_from(self, chunk: int) -> bool:
+        """Whether a request that has run is known to have gone beyond this chunk of it."""
+        return chunk < self.end or any(child.sightings for child in self.children.values())
 
     def keys_between(self, start: int, stop: int) -> Keys:
         """In chunks from the root."""
@@ -202,6 +215,7 @@ class Run(Struct, gc=False, eq=False):
         upper.users, upper.idle_users, upper.sightings = self.users, self.idle_users, self.sightings
         upper.last_used, upper.note, upper.stored_end = self.last_used, self.note, self.stored_end
         upper.priority, upper.account, upper.worth = self.priority, self.account, self.worth
+        upper.prompt_tokens = self.prompt_tokens
         upper.waiters, upper.parked = self.waiters and self.waiters.copy(), self.parked
         upper.parked_children, upper.is_finished = int(bool(self.parked)), self.is_finished
         upper.resident, upper.shelves = min(self.resident, length), self.shelves

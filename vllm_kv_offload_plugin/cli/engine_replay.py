@@ -37,14 +37,13 @@ def _serve(
     ram.now = request.seconds
     on_device = device.hit(blocks)
     hit = replay.hit(keys, context, on_device)
-    sighting = ram.touch(keys, context)
-    ram.step()
+    plan = replay.plan(keys, context, hit)
     if device.size:
         _start(ram.parking, device, blocks, on_device, hit, _STEP_TOKENS // ram.layout.chunk_tokens)
         if device.size - len(blocks) < ram.parking.margin:
-            ram.store_now(context, sighting.admitted)
+            ram.store_now(context, plan.admitted)
     if not ram.leave_to_device(context):
-        replay.complete(replay.store(keys, context, sighting, hit), context)
+        replay.complete(replay.store(keys, context, plan), context)
     if device.size:
         _finish_prefill(replay, device, blocks)
     if ram.spills and blocks:

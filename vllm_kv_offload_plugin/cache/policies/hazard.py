@@ -4,7 +4,7 @@ It learns from all requests, cached or not, so its own evictions don't bias what
 """
 
 from collections.abc import Iterator, Sequence
-from itertools import groupby, islice
+from itertools import groupby
 from math import log2
 
 from msgspec import Struct
@@ -105,7 +105,7 @@ class HazardPolicy(_ByValue):
         new = path[len(known) :]
         seen = known[-1].end if known else 0
         # A tip with several continuations is a fork, such as the end of a system prompt.
-        follows_up = bool(known) and not _is_fork(known[-1])
+        follows_up = bool(known) and not known[-1].forks
         turn, gap, mean_gap = 0, 0.0, 0.0
         if follows_up:
             spell, birth_turn = known[-1].note.spell, known[-1].note.birth_turn
@@ -196,12 +196,6 @@ class HazardPolicy(_ByValue):
             self._refit = None
         self._candidates.begin_step(now, is_model_new=bool(is_new))
         self._on_device._candidates.begin_step(now, is_model_new=bool(is_new))
-
-
-def _is_fork(run: Run) -> bool:
-    """Children without a note are of this request, or of requests that still wait."""
-    seen = (child for child in run.children.values() if child.note is not None)
-    return len(run.children) > 1 and len(list(islice(seen, 2))) > 1
 
 
 def _log_gap(seconds: float) -> float:

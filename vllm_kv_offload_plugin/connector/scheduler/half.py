@@ -74,7 +74,7 @@ class SchedulerHalf:
         self._loads = Loads(model, device, blocks, ram, tails, jobs, tally, in_step_frames)
         self._lookups = Lookups(ram, self._loads, tails, tally, settings.lookup_timeout_s)
         self._is_hybrid = any(group.is_sparse for group in model.layout.groups)
-        self._points = ResumePoints(model, device, ram)
+        self._points = ResumePoints(model, device, ram, has_tiers=bool(tiers))
         self._store_jobs = StoreJobs(ram, blocks, jobs, tally)
         self._spills = Spills(model, device, blocks, ram, self._store_jobs) if ram.spills else None
         self._stores = Stores(model, device, self._points, self._store_jobs, self._spills)
@@ -165,7 +165,7 @@ class SchedulerHalf:
         hit = range(device_tokens, device_tokens + tokens)
         if self._is_hybrid:
             sighting = self._ram.preview(tracked.current_keys(), tracked.context)
-            self._points.choose(tracked, sighting.fork, self._stores.limit(tracked, sighting), hit)
+            self._points.choose(tracked, self._stores.limit(tracked, sighting), hit)
         is_in_step = not self._lookups.is_streamed(tracked) and self._loads.fits_in_step(
             hit.start, hit.stop
         )

@@ -22,22 +22,31 @@ class _Points:
 
 
 class ResumePoints:
-    def __init__(self, model: Model, device: DeviceCache, ram: Ram) -> None:
+    def __init__(self, model: Model, device: DeviceCache, ram: Ram, has_tiers: bool) -> None:
         self._size = model.layout.chunk_tokens
         self._state_tokens = model.prompt_state_tokens
+        # A decode engine may await a prompt's end in a tier, and a tail hangs on it.
+        self._keeps_ends = has_tiers or model.has_tails
         self._device = device
         self._ram = ram
         self._points: dict[Tracked, _Points] = {}
 
-    def choose(self, tracked: Tracked, fork: int, limit: int, hit: range) -> None:
-        """`fork` and `limit` are in chunks, and `hit` are the tokens that RAM adds.
+    def choose(self, tracked: Tracked, limit: int, hit: range) -> None:
+        """`limit` is in chunks, and `hit` are the tokens that RAM adds.
 
         This is part of the lookup, because vLLM sizes a first prefill step before it allocates.
         """
         request = tracked.request
         prompt = min(self.reusable_tokens(request) // self._size, limit)
-        wanted = {prompt, fork, request.shared_prefix_boundary // self._size}
-        wanted.update(self._ram.points_along(hit.stop // self._size, prompt))
+        wanted = self._ram.resume_points(
+            tracked.current_keys(),
+            tracked.context,
+            hit.stop // self._size,
+            prompt,
+            keeps_end=self._keeps_ends or bool(tracked.hints.retains),
+        )
+        if prompt in wanted:
+            wanted.add(request.shared_prefix_boundary // self._size)
         points = sorted(point for point in wanted if 0 < point <= limit)
         self._points[tracked] = _Points(prompt, tuple(points), points)
         if hit:
