@@ -52,8 +52,8 @@ MUTANTS = {
     "voiding on reuse": Mutant(DeviceBlocks.release, "return intact", "pass"),
     "spilling only blocks that were not handed on": Mutant(
         Cached.intact,
-        "indexOf(chain(self.each_is_intact(), [False]), False)",
-        "len(self.blocks)",
+        "return count",
+        "pass",
         first_seed=15,
     ),
     "voiding a prompt's tail on reuse": Mutant(

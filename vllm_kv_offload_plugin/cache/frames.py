@@ -48,8 +48,13 @@ def no_frames() -> Frames:
     return array("i")
 
 
-def _indices(frames: Frames) -> NDArray[np.int32]:
-    return np.frombuffer(frames, dtype=np.int32)
+def _indices(frames: Frames) -> NDArray[np.intp]:
+    """numpy would convert them anew for each use as an index."""
+    return np.frombuffer(frames, dtype=np.int32).astype(np.intp)
+
+
+def _packed(indices: NDArray[np.integer]) -> bytes:
+    return indices.astype(np.int32).tobytes()
 
 
 class FramePool:
@@ -83,7 +88,7 @@ class FramePool:
         indices = _indices(frames)
         held = self._holds[indices] > 0
         self._orphaned[indices[held]] = True
-        self._free.frombytes(indices[~held].tobytes())
+        self._free.frombytes(_packed(indices[~held]))
 
     def hold(self, frames: Frames) -> None:
         self._holds[_indices(frames)] += 1
@@ -97,7 +102,7 @@ class FramePool:
         if len(orphans):
             orphans = orphans[self._holds[orphans] == 0]
             self._orphaned[orphans] = False
-            self._free.frombytes(orphans.tobytes())
+            self._free.frombytes(_packed(orphans))
 
     def free_all_but(self, kept: Iterable[Frames]) -> None:
         unowned = np.ones(self.total, dtype=bool)
@@ -105,4 +110,4 @@ class FramePool:
             unowned[_indices(frames)] = False
         self._orphaned = unowned & (self._holds > 0)
         free = np.flatnonzero(unowned & ~self._orphaned)
-        self._free = array("i", free.astype(np.int32).tobytes())
+        self._free = array("i", _packed(free))

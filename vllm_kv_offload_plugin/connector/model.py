@@ -23,6 +23,8 @@ class Model:
     has_tails: bool
     """Whether a request can resume inside a chunk, from a Mamba state and attention KV alone."""
     prompt_only: bool
+    has_gaps: bool
+    """Whether even full attention's block table can have null blocks."""
     states_lag: bool
     """With drafts, an earlier pipeline stage saves a Mamba state only in its next step."""
     step_tokens: int

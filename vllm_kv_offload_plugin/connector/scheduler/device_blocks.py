@@ -5,10 +5,8 @@ hears of it. So a store's blocks are pinned, which keeps them from reuse, or els
 voids the store from the first reused block on.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import chain, compress
-from operator import and_, attrgetter, indexOf, is_
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -16,7 +14,6 @@ from ..vllm.protocols import Block, BlockPool
 
 # Of the device's blocks. Beyond this share, the oldest pins become watches.
 _MOST_PINNED = 0.25
-_hash_of = attrgetter("block_hash")
 
 
 class _PoolLog:
@@ -56,7 +53,7 @@ class Cached(NamedTuple):
 
     @classmethod
     def of(cls, blocks: Sequence[Block]) -> "Cached":
-        return cls(blocks, list(map(_hash_of, blocks)))
+        return cls(blocks, [block.block_hash for block in blocks])
 
     def part(self, start: int, stop: int) -> "Cached":
         return Cached(self.blocks[start:stop], self.hashes[start:stop])
@@ -64,13 +61,16 @@ class Cached(NamedTuple):
     def is_intact(self, position: int) -> bool:
         return self.blocks[position].block_hash is self.hashes[position]
 
-    def each_is_intact(self) -> Iterator[bool]:
-        is_same = map(is_, map(_hash_of, self.blocks), self.hashes)
-        return map(and_, is_same, map(bool, self.hashes))
+    def intact_blocks(self) -> list[Block]:
+        pairs = zip(self.blocks, self.hashes, strict=True)
+        return [block for block, held in pairs if held and block.block_hash is held]
 
     def intact(self) -> int:
         """How many of the first blocks still hold what they did."""
-        return indexOf(chain(self.each_is_intact(), [False]), False)
+        for count, (block, held) in enumerate(zip(self.blocks, self.hashes, strict=True)):
+            if not held or block.block_hash is not held:
+                return count
+        return len(self.blocks)
 
 
 class DeviceBlocks:
@@ -90,7 +90,7 @@ class DeviceBlocks:
 
     def drop_first(self, cached: Cached) -> None:
         """Have vLLM hand these on before other cached blocks, and their last one first."""
-        intact = list(compress(cached.blocks, cached.each_is_intact()))
+        intact = cached.intact_blocks()
         self._pool.deprioritize_blocks(reversed(intact))  # type: ignore[attr-defined]
 
     def pin(self, owner: object, blocks: Sequence[Block]) -> Source:

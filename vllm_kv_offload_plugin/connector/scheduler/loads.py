@@ -33,7 +33,7 @@ class Loads:
         in_step_frames: float,
     ) -> None:
         """Each step may load up to `in_step_frames` just before its forward pass."""
-        self._group_ids = model.vllm_group_ids
+        self._group_ids, self._has_gaps = model.vllm_group_ids, model.has_gaps
         self._device, self._blocks, self._ram = device, blocks, ram
         self._tails, self._jobs, self._tally = tails, jobs, tally
         self._orders: list[LoadOrder] = []
@@ -94,7 +94,9 @@ class Loads:
                 free_below_window(self._device, group_id, tracked.context.req_id, tracked.length)
             needed = group.needed_blocks(end, tracked.length)
             first = max(needed.start, start // group.block_tokens)
-            blocks = backed_tail(tables[group_id][first : needed.stop])
+            blocks = tables[group_id][first : needed.stop]
+            if group.is_sparse or self._has_gaps:
+                blocks = backed_tail(blocks)
             targets.append((range(needed.stop - len(blocks), needed.stop), blocks))
         return targets
 

@@ -57,7 +57,8 @@ class Tracked:
             keys = self._keys = Keys()
             known = 0
         if known + step <= len(hashes):
-            keys.extend(hashes[known + step - 1 :: step])
+            first = known + step - 1
+            keys.extend(hashes[first::step] if first else hashes)
         return keys
 
     @property

@@ -12,7 +12,7 @@ from ...observe import metrics
 from ...observe.events import Origin
 from ...transfer.handler import Copy
 from ..messages import StoreOrder
-from ..vllm.blocks import backed_tail, block_ids
+from ..vllm.blocks import block_ids
 from ..vllm.protocols import Block
 from .device_blocks import DeviceBlocks, Source
 from .requests import Tracked
@@ -37,8 +37,7 @@ class StoreJobs:
     def plan(
         self, tracked: Tracked, group: int, stop: int, sources: Sequence[Block], lasting: bool
     ) -> None:
-        """`sources` are the device's blocks up to the group's block `stop`."""
-        sources = backed_tail(sources)
+        """`sources` are the device's blocks up to the group's block `stop`. None is null."""
         first, context = stop - len(sources), tracked.context
         for slots in self._ram.managers[group].prepare_store(
             tracked.current_keys(), range(first, stop), context, lasting=lasting

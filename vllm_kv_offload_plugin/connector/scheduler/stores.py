@@ -1,13 +1,14 @@
 """Follows running requests, and stores each chunk once its KV is final."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ...cache.groups import Kind
 from ...cache.host_cache import Sighting
 from ...cache.keys import Keys
 from ..model import Model
-from ..vllm.protocols import DeviceCache
+from ..vllm.blocks import backed_tail
+from ..vllm.protocols import Block, DeviceCache
 from .phases import Phase
 from .requests import Tracked
 from .resume_points import ResumePoints
@@ -147,12 +148,15 @@ class Stores:
         tables = self._device.coordinator.get_blocks(tracked.context.req_id)
         for group, group_id in self._dense:
             first, end = (chunk * self._size // group.block_tokens for chunk in (start, stop))
-            self._jobs.plan(tracked, group.index, end, tables[group_id][first:end], lasting=True)
+            sources: Sequence[Block] = tables[group_id][first:end]
+            if self._model.has_gaps:
+                sources = backed_tail(sources)
+            self._jobs.plan(tracked, group.index, end, sources, lasting=True)
         for point, lasting in self._points.take_reached(tracked, stop) if self._sparse else ():
             for group, group_id in self._sparse:
                 sources = self._points.sources(tracked, group, group_id, tables[group_id], point)
                 end = point * self._size // group.block_tokens
-                self._jobs.plan(tracked, group.index, end, sources, lasting)
+                self._jobs.plan(tracked, group.index, end, backed_tail(sources), lasting)
 
 
 def _answer_batch_tokens(model: Model) -> int:

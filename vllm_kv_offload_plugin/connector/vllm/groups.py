@@ -67,6 +67,7 @@ def describe_model(
         finest_stop if _has_mamba(groups) else 0,
         _has_tails(kv_cache_config, groups, chunk_tokens),
         settings.offload_prompt_only or has_gap,
+        has_gap,
         _has_mamba(groups)
         and vllm_config.num_speculative_tokens > 0
         and vllm_config.parallel_config.pipeline_parallel_size > 1,
