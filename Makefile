@@ -7,6 +7,7 @@ BIN := .venv/bin
 ENV := .venv/.installed
 OTHER_RELEASES := 0.34 0.36
 SERVERS := .tools/servers
+STRETCH := --skip 8000 --requests 2000 --device-blocks 2000 --blocks 2000
 PYTEST := pytest -q --numprocesses 2 --dist loadfile
 
 define install
@@ -61,7 +62,8 @@ gpu:
 bench: $(ENV)
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.scheduler_time
-	$(foreach trace,$(TRACES),$(BIN)/python -m benchmarks.traces $(trace) --jobs 2;)
+	$(foreach trace,$(TRACES),$(BIN)/python -m benchmarks.traces $(trace) --jobs 2 && \
+		$(BIN)/python -m benchmarks.hits trace $(trace) $(STRETCH) &&) true
 
 bench-tiers: $(ENV) servers
 	@command -v fio >/dev/null || test -x $(SERVERS)/bin/fio || micromamba install --quiet --yes \

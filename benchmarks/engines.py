@@ -28,6 +28,12 @@ def built_in(**settings: Any) -> dict[str, Any]:
     return transfer_config(**spec, **settings) | {"kv_connector": "OffloadingConnector"}
 
 
+def lazy(**settings: Any) -> dict[str, Any]:
+    """The config of vLLM's other connector. It moves no bytes here, so its tokens are wrong."""
+    where = {"kv_connector": "WithoutCopies", "kv_connector_module_path": "benchmarks.lazy"}
+    return transfer_config(lazy_offload=True, **settings) | where
+
+
 def both(**settings: Any) -> dict[str, dict[str, Any]]:
     return {"vLLM": built_in(**settings), "ours": transfer_config(**settings)}
 
@@ -41,6 +47,16 @@ def one_layer_model(folder: Path) -> Path:
     model = transformers.AutoModelForCausalLM.from_config(transformers.LlamaConfig(**shape))
     model.save_pretrained(folder / "one-layer")
     return folder / "one-layer"
+
+
+def switch_attention_off() -> None:
+    """In this process. On long prompts it would take nearly all of the time."""
+    import torch
+
+    def no_attention(*args: Any, **kwargs: Any) -> None:
+        (kwargs.get("output") if "output" in kwargs else args[3]).zero_()
+
+    torch.ops._C.cpu_attention_with_kv_cache = no_attention
 
 
 def _serve(pipe: Any, model: Path | str, config: Any, args: dict[str, Any]) -> None:

@@ -20,7 +20,9 @@ from .engines import (
     both,
     built_in,
     engine_process,
+    lazy,
     one_layer_model,
+    switch_attention_off,
     use_cpu_platform,
 )
 from .report import print_ratios
@@ -32,6 +34,7 @@ def _replay(running: Engine, trace: Trace, waiting: int) -> float:
     """Each of the trace's blocks becomes a small one. So many requests wait while one runs."""
     from vllm import SamplingParams
 
+    switch_attention_off()
     block_of, core = cache(partial(prompt, BLOCK_TOKENS)), running.llm.llm_engine
     sampling, cached = SamplingParams(max_tokens=1, detokenize=False), 0
     for number, request in enumerate(trace.requests, 1):
@@ -44,13 +47,18 @@ def _replay(running: Engine, trace: Trace, waiting: int) -> float:
 
 def replay_trace(folder: Path, options: argparse.Namespace) -> None:
     trace = read_trace(options.trace, options.block_tokens)
-    trace = replace(trace, requests=trace.requests[: options.requests])
+    trace = replace(trace, requests=trace.requests[options.skip :][: options.requests])
     model = one_layer_model(folder)
     size, recorded = options.blocks * ONE_LAYER_BLOCK_BYTES, folder / "recorded.jsonl"
     contenders = {"ours": transfer_config(cpu_bytes_to_use=size, record_trace=str(recorded))}
     if not options.ours_only:
-        best = built_in(cpu_bytes_to_use=size, store_threshold=2)
-        contenders = {"vLLM, store_threshold 2": best} | contenders
+        peers = {
+            "OffloadingConnector": built_in(cpu_bytes_to_use=size),
+            "The same, store_threshold 2": built_in(cpu_bytes_to_use=size, store_threshold=2),
+        }
+        if options.device_blocks:
+            peers["SimpleCPUOffloadConnector, lazy"] = lazy(cpu_bytes_to_use=size)
+        contenders = peers | contenders
     longest = (max(len(request.blocks) for request in trace.requests) + 1) * BLOCK_TOKENS
     args = {"max_model_len": longest, "enable_prefix_caching": bool(options.device_blocks)}
     plan = ["plan", str(recorded), "--blocks", str(options.blocks)]
@@ -104,7 +112,8 @@ def main() -> None:
     trace.add_argument("--blocks", type=int, required=True)
     trace.add_argument("--device-blocks", type=int, default=0, help="default: its cache is off")
     trace.add_argument("--queue", type=int, default=0, help="how many requests wait")
-    trace.add_argument("--requests", type=int, help="only the first so many")
+    trace.add_argument("--skip", type=int, default=0, help="leave out the first so many requests")
+    trace.add_argument("--requests", type=int, help="replay only so many")
     trace.add_argument("--block-tokens", type=int)
     trace.add_argument("--ours-only", action="store_true")
     trace.set_defaults(run=replay_trace)

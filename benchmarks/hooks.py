@@ -9,7 +9,14 @@ from typing import Any
 
 from tests.engine.harness import Engine, prompt
 
-from .engines import BLOCK_TOKENS, ONE_LAYER_BLOCK_BYTES, both, engine_process, one_layer_model
+from .engines import (
+    BLOCK_TOKENS,
+    ONE_LAYER_BLOCK_BYTES,
+    both,
+    engine_process,
+    one_layer_model,
+    switch_attention_off,
+)
 from .meter import Meter
 from .report import print_ratios, take_turns
 
@@ -20,13 +27,9 @@ _ANSWER = 200
 
 @cache
 def meter_of(engine: Engine) -> Meter:
-    import torch
     from vllm.distributed.kv_transfer import get_kv_transfer_group
 
-    def no_attention(*args: Any, **kwargs: Any) -> None:
-        (kwargs.get("output") if "output" in kwargs else args[3]).zero_()
-
-    torch.ops._C.cpu_attention_with_kv_cache = no_attention
+    switch_attention_off()
     scheduler = engine.llm.llm_engine.engine_core.engine_core.scheduler
     return Meter({"scheduler": scheduler.connector, "worker": get_kv_transfer_group()})
 

@@ -21,13 +21,14 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request
-from vllm.v1.simple_kv_offload.metadata import INVALID_JOB_ID, SimpleCPUOffloadWorkerMetadata
 
 from tests.layouts.cases import Recipe
 from vllm_kv_offload_plugin.connector import register
 from vllm_kv_offload_plugin.connector.budget import plan_pools
 from vllm_kv_offload_plugin.connector.messages import Handshake, Reports
 from vllm_kv_offload_plugin.jobs import JobEnd, Report
+
+from . import lazy
 
 OURS, EAGER, LAZY = "KVOffloadConnector", "OffloadingConnector", "SimpleCPUOffloadConnector"
 _BATCH_TOKENS = 8192
@@ -58,15 +59,7 @@ def _eager_done(orders: Any) -> KVConnectorOutput:
     )
 
 
-def _lazy_done(orders: Any) -> KVConnectorOutput:
-    stored = {orders.store_event: 1} if orders.store_event != INVALID_JOB_ID else {}
-    return KVConnectorOutput(
-        finished_recving=set(orders.load_event_to_reqs.get(orders.load_event, ())),
-        kv_connector_worker_meta=SimpleCPUOffloadWorkerMetadata(stored) if stored else None,
-    )
-
-
-_WORKERS = {OURS: _ours_done, EAGER: _eager_done, LAZY: _lazy_done}
+_WORKERS = {OURS: _ours_done, EAGER: _eager_done, LAZY: lazy.all_done}
 
 
 class SchedulerOnly:
