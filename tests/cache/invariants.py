@@ -39,6 +39,8 @@ def check_cache(cache):
     for account in index.accounts.all:
         paid_for = [run for run in runs if run.account == account.number]
         assert account.used == sum(shelf.held_frames for run in paid_for for shelf in run.shelves)
+    borrowers = [a.number for a in index.accounts.all if a.used - a.share >= index._chunk_frames]
+    assert index.accounts.borrowers == borrowers
     assert all(run.resident for run in index._superseded)
     assert index.leased_chunks == sum(run.resident for run in runs if run.users)
     assert index.awaited_chunks == sum(run.length for run in runs if run.waiters)

@@ -155,7 +155,7 @@ class HostCache:
     def _new_index(self) -> Index:
         size = self.layout.chunk_tokens
         policy = self._create_policy(self.capacity_tokens // size, size)
-        accounts = Accounts(self._quotas, self.pool.total)
+        accounts = Accounts(self._quotas, self.pool.total, self._chunk_frames)
         return Index(
             self.layout,
             self.shapes,

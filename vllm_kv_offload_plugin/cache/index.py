@@ -236,7 +236,7 @@ class Index:
             payers, is_entitled = [account.number], False
             if len(self.accounts.all) > 1:
                 is_entitled = account.used + frames <= account.share
-                payers = self.accounts.borrowers(self._chunk_frames) + payers * (not is_entitled)
+                payers = self.accounts.borrowers + payers * (not is_entitled)
             if self._drop_superseded(payers):
                 continue
             victim = self.victims.choose(

@@ -35,7 +35,8 @@ class Candidates:
         self._shortlist: list[tuple[float, float, int]] = []
         """A heap of (value, opened at, row), of all up to the ceiling. Some are stale."""
         self._ceiling = _NONE_LISTED
-        self._listed_accounts: Sequence[int] | None = None
+        self._left_out: set[int] = set()
+        """Accounts whose candidates may be missing from the shortlist, as they weren't wanted."""
 
     def __len__(self) -> int:
         return len(self._runs)
@@ -111,19 +112,30 @@ class Candidates:
         self._next_change = min(self._next_change, valid_until)
         self._offer(row)
 
-    def lowest(self, accounts: Sequence[int] | None, now: float) -> tuple[Run, float] | None:
-        """The oldest of the least valuable, among `accounts` or all."""
+    def lowest(self, accounts: Sequence[int], now: float) -> tuple[Run, float] | None:
+        """The oldest of the least valuable, among those of `accounts`."""
         if self._unvalued or self._is_due(now):
             self._renew(now)
-        if accounts != self._listed_accounts:
-            self._list_lowest(accounts)
+        if self._left_out and (wanted_again := self._left_out.intersection(accounts)):
+            self._take_back(wanted_again)
         while self._shortlist or self._list_lowest(accounts):
             value, opened_at, row = self._shortlist[0]
-            is_current = row < len(self._runs) and self._standing(row) == (value, opened_at)
-            if is_current and (accounts is None or self._accounts[row] in accounts):
-                return self._runs[row], value
+            if row < len(self._runs) and self._standing(row) == (value, opened_at):
+                if (account := self._accounts.item(row)) in accounts:
+                    return self._runs[row], value
+                self._left_out.add(account)
             heapq.heappop(self._shortlist)
         return None
+
+    def _take_back(self, accounts: set[int]) -> None:
+        self._left_out -= accounts
+        rows = np.flatnonzero(self._values[: len(self._runs)] <= self._ceiling[0])
+        rows = rows[np.isin(self._accounts[rows], list(accounts))]
+        if len(rows) > _SHORTLISTED:
+            self._shortlist, self._ceiling = [], _NONE_LISTED
+        else:
+            for row in rows.tolist():
+                self._offer(row)
 
     def _standing(self, row: int) -> tuple[float, float]:
         return self._values.item(row), self._spells["opened_at"].item(row)
@@ -136,17 +148,18 @@ class Candidates:
         elif (standing := self._standing(row)) <= self._ceiling:
             heapq.heappush(self._shortlist, (*standing, row))
 
-    def _list_lowest(self, accounts: Sequence[int] | None) -> bool:
+    def _list_lowest(self, accounts: Sequence[int]) -> bool:
         """Returns whether there are any."""
-        rows = np.arange(len(self._runs))
-        if accounts is not None:
-            rows = rows[np.isin(self._accounts[rows], accounts)]
+        owners = self._accounts[: len(self._runs)]
+        is_wanted = np.isin(owners, accounts)
+        self._left_out = set(np.flatnonzero(np.bincount(owners[~is_wanted])).tolist())
+        rows = np.flatnonzero(is_wanted)
         if len(rows) > _SHORTLISTED:
             values = self._values[rows]
             rows = rows[values <= np.partition(values, _SHORTLISTED)[_SHORTLISTED]]
         values, opened_at = self._values[rows], self._spells["opened_at"][rows]
         order = np.lexsort((opened_at, values))[:_SHORTLISTED]
         columns = (column[order].tolist() for column in (values, opened_at, rows))
-        self._shortlist, self._listed_accounts = list(zip(*columns, strict=True)), accounts
+        self._shortlist = list(zip(*columns, strict=True))
         self._ceiling = self._shortlist[-1][:2] if self._shortlist else _NONE_LISTED
         return bool(self._shortlist)

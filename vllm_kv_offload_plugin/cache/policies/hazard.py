@@ -50,10 +50,8 @@ class _ByValue(Policy):
         self._model = model
         self._candidates = Candidates(model)
         self._by_spell: dict[_Spell, Run] = {}
-        self._accounts_seen = {0}
 
     def add_candidate(self, run: Run) -> None:
-        self._accounts_seen.add(run.account)
         if run.note is None:  # Read from a tier for a request that never ran.
             self._candidates.put(run, bytes(1 + FEATURES), 0.0, 1.0, 0.0)
             return
@@ -71,8 +69,7 @@ class _ByValue(Policy):
             self.add_candidate(run)
 
     def victim(self, accounts: Sequence[int], newcomer: Run | None, now: float) -> Run | None:
-        allowed = None if self._accounts_seen.issubset(accounts) else accounts
-        lowest = self._candidates.lowest(allowed, now)
+        lowest = self._candidates.lowest(accounts, now)
         if lowest is None:
             return None
         victim, value = lowest
