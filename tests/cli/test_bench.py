@@ -16,7 +16,9 @@ def test_copy_and_tier_rows_for_a_model(tmp_path, capsys):
     (tmp_path / "kv").mkdir()
     model = ["--model", config(tmp_path, WINDOWS), "--tp", "2"]
     assert main(["bench", *model, "--tier", str(tmp_path / "kv"), *SMALL]) == 0
-    rows = json.loads(capsys.readouterr().out)
+    printed = capsys.readouterr()
+    assert "layers of 32 KiB, as estimated from config.json" in printed.err
+    rows = json.loads(printed.out)
     assert [(row["through"], row["what"]) for row in rows] == [
         *(("HostHandler", what) for what in ("store", "load", "both")),
         *(("1:fs", what) for what in ("write", "read")),

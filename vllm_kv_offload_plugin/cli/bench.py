@@ -76,6 +76,8 @@ def run(options: argparse.Namespace) -> None:
     if options.model:
         groups = page_shapes(options.model, options.block_tokens, options.kv_dtype, options.tp)
         shapes = {options.model: groups}
+        pages = ", and ".join(f"{g.layers} layers of {format_size(g.page_bytes)}" for g in groups)
+        print(f"A block is {pages}, as estimated from config.json.", file=sys.stderr)
     tiers = []
     if options.tier:
         from .targets import tiers_of
