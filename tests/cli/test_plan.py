@@ -180,6 +180,7 @@ def test_table_and_plot(tmp_path, capsys):
     ("options", "hits"),
     [
         ([], 0),
+        (["--device-blocks", "0", "--queue", "0"], 0),
         (["--device-blocks", "40", "--no-spill"], 0),
         (["--device-blocks", "40"], 0.6),
         (["--queue", "200"], 0.45),

@@ -15,6 +15,12 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def zero_or_more(text: str) -> int:
+    if not text.strip().isdecimal():
+        raise ValueError(f"{text!r} is not a whole number of 0 or more")
+    return int(text)
+
+
 def typed(parse: Callable[[str], Any], *, is_list: bool = False) -> Callable[[str], Any]:
     """An argument's type that shows the parser's own message."""
 

@@ -3,11 +3,12 @@
 from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import islice
+from typing import NamedTuple
 
 from ..cache.context import ReqContext
 from ..cache.keys import Keys
-from ..cache.parking import Parked, Parking
-from ..cache.replay import Replay
+from ..cache.parking import Parked
+from ..cache.replay import Plan, Replay
 from .device import Device
 from .trace import Request, Trace
 
@@ -15,64 +16,114 @@ from .trace import Request, Trace
 _STEP_TOKENS = 8192
 
 
+class _Arrival(NamedTuple):
+    request: Request
+    keys: Keys
+    context: ReqContext
+
+
+class _Started(NamedTuple):
+    arrival: _Arrival
+    hit: int
+    held: int
+    """How many of its blocks it has been given."""
+    loaded: int
+    plan: Plan
+
+
 def replay_hits(trace: Trace, replay: Replay, device: Device, waiting: int) -> Iterator[int]:
     """Each request's hit, on the device or in RAM. So many later ones wait while it runs."""
-    arrivals = iter(trace.requests)
-    queue: deque[tuple[Request, Keys, ReqContext]] = deque()
+    engine, arrivals = _Engine(replay, device), iter(trace.requests)
     while True:
-        for request in islice(arrivals, 1 + waiting - len(queue)):
-            keys = Keys.from_packed(request.blocks.tobytes(), request.blocks.itemsize)
-            queue.append((request, keys, ReqContext("", prompt_tokens=request.tokens)))
-            if waiting:
-                replay.ram.expect(keys, len(keys), queue[-1][2])
-        if not queue:
+        for request in islice(arrivals, 1 + waiting - engine.unfinished):
+            engine.add(request, is_foreseen=bool(waiting))
+        if not engine.unfinished:
             return
-        yield _serve(replay, device, *queue.popleft())
+        yield from engine.serve_one()
 
 
-def _serve(
-    replay: Replay, device: Device, request: Request, keys: Keys, context: ReqContext
-) -> int:
-    ram, blocks = replay.ram, request.blocks
-    ram.now = request.seconds
-    on_device = device.hit(blocks)
-    hit = replay.hit(keys, context, on_device)
-    plan = replay.plan(keys, context, hit)
-    if device.size:
-        _start(ram.parking, device, blocks, on_device, hit, _STEP_TOKENS // ram.layout.chunk_tokens)
-        if device.size - len(blocks) < ram.parking.margin:
-            ram.store_now(context, plan.admitted)
-    if not ram.leave_to_device(context):
-        replay.complete(replay.store(keys, context, plan), context)
-    if device.size:
-        _finish_prefill(replay, device, blocks)
-    if ram.spills and blocks:
-        ram.park(keys, min(len(blocks), device.size), context, blocks)
-    replay.finish(context)
-    return hit
+class _Engine:
+    def __init__(self, replay: Replay, device: Device) -> None:
+        self._replay, self._ram, self._device = replay, replay.ram, device
+        self._step = max(_STEP_TOKENS // replay.ram.layout.chunk_tokens, 1)
+        self._waiting: deque[_Arrival] = deque()
+        self._started: deque[_Started] = deque()
 
+    @property
+    def unfinished(self) -> int:
+        return len(self._waiting) + len(self._started)
 
-def _start(
-    parking: Parking, device: Device, blocks: Sequence[int], on_device: int, hit: int, step: int
-) -> None:
-    """A load takes its blocks at once. A prefill takes `step` at a time, with spills between."""
-    step = max(step, 1)
-    device.allocate(blocks[: hit if hit > on_device else hit + step])
-    parking.note_demand(hit - on_device, 0)
-    for done in range(hit, len(blocks), step):
-        parking.note_demand(0, min(len(blocks) - done, step))
+    @property
+    def _loaded(self) -> int:
+        return sum(started.loaded for started in self._started)
 
+    def add(self, request: Request, is_foreseen: bool) -> None:
+        keys = Keys.from_packed(request.blocks.tobytes(), request.blocks.itemsize)
+        context = ReqContext("", prompt_tokens=request.tokens)
+        self._waiting.append(_Arrival(request, keys, context))
+        if is_foreseen:
+            self._ram.expect(keys, len(keys), context)
 
-def _finish_prefill(replay: Replay, device: Device, blocks: Sequence[int]) -> None:
-    parking = replay.ram.parking
-    while (lost := parking.oldest) and not device.holds(lost.cargo[lost.tip.end - 1]):
-        _spill(replay, device, lost, parking.take_lost(lost))
-    while surplus := parking.take_surplus(device.size - len(blocks)):
-        _spill(replay, device, *surplus)
-    device.allocate(blocks)
-    device.free()
+    def serve_one(self) -> list[int]:
+        """Returns the hits of the requests that start meanwhile."""
+        hits = [] if self._started else self._start()
+        self._run(self._started.popleft())
+        return hits
 
+    def _start(self) -> list[int]:
+        """A request that loads is not running yet, so vLLM starts the next one in the same step."""
+        replay, device, hits = self._replay, self._device, list[int]()
+        self._ram.now = self._waiting[0].request.seconds
+        wanted: list[int] = []
+        while self._waiting:
+            request, keys, context = self._waiting[0]
+            wanted += request.blocks
+            if hits and device.free_beside(wanted) < 0:
+                break
+            on_device = device.hit(request.blocks)
+            hit = replay.hit(keys, context, on_device)
+            # A load takes its blocks at once, and a prefill a step's at a time.
+            held = hit if hit > on_device else hit + self._step
+            plan = replay.plan(keys, context, hit)
+            started = _Started(self._waiting.popleft(), hit, held, hit - on_device, plan)
+            if device.size:
+                device.allocate(request.blocks[:held])
+            hits.append(hit)
+            if hit == on_device:
+                self._started.appendleft(started)
+                break
+            self._started.append(started)
+        if device.size:
+            self._ram.parking.note_demand(self._loaded, 0)
+        return hits
 
-def _spill(replay: Replay, device: Device, parked: Parked, own: range) -> None:
-    replay.spill(parked.keys, device.hit(parked.cargo[: own.stop]), parked.context)
-    device.drop_first(reversed(parked.cargo[own.start : own.stop]))
+    def _run(self, started: _Started) -> None:
+        (request, keys, context), hit, held, _, plan = started
+        replay, ram, device, blocks = self._replay, self._ram, self._device, request.blocks
+        free = device.free_beside(blocks[held:])
+        if device.size:
+            for done in range(hit, len(blocks), self._step):
+                ram.parking.note_demand(0, min(len(blocks) - done, self._step))
+            if free < ram.parking.margin:
+                ram.store_now(context, plan.admitted)
+        if not ram.leave_to_device(context):
+            replay.complete(replay.store(keys, context, plan), context)
+        if device.size:
+            self._spill_for(free + self._loaded)
+            device.allocate(blocks[held:])
+            device.free(blocks)
+        if ram.spills and blocks:
+            ram.park(keys, min(len(blocks), device.size), context, blocks)
+        replay.finish(context)
+
+    def _spill_for(self, free_blocks: int) -> None:
+        parking = self._ram.parking
+        while (lost := parking.oldest) and not self._device.holds(lost.cargo[lost.tip.end - 1]):
+            self._spill(lost, parking.take_lost(lost))
+        while surplus := parking.take_surplus(free_blocks):
+            self._spill(*surplus)
+
+    def _spill(self, parked: Parked, own: range) -> None:
+        blocks: Sequence[int] = parked.cargo
+        self._replay.spill(parked.keys, self._device.hit(blocks[: own.stop]), parked.context)
+        self._device.drop_first(reversed(blocks[own.start : own.stop]))

@@ -16,7 +16,7 @@ from ..connector.budget import plan_pools
 from ..sizes import format_size, parse_size
 from ..spec import find_policy
 from .ask_vllm import Vllm
-from .console import Columns, positive, progress, table, typed
+from .console import Columns, positive, progress, table, typed, zero_or_more
 from .device import Device
 from .engine_replay import replay_hits
 from .errors import UsageError
@@ -51,8 +51,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--kv-cache-dtype", "--kv-dtype", dest="kv_dtype", help="with --model: as for vLLM")
     add("--tensor-parallel-size", "--tp", dest="tp", type=typed(positive), help="with --model")
     add("--disk", type=typed(parse_size), help="add a disk tier of this size")
-    add("--device-blocks", type=typed(positive), default=0, help="the size of vLLM's own cache")
-    add("--queue", type=typed(positive), default=0, help="how many requests wait; default: none")
+    add("--device-blocks", type=typed(zero_or_more), default=0, help="the size of vLLM's own cache")
+    add(
+        "--queue", type=typed(zero_or_more), default=0, help="how many requests wait; default: none"
+    )
     add("--no-spill", action="store_true", help='as with the setting "spill": false')
     add("--policy", default="hazard", help="hazard (default), lru, arc, or one of your own")
     add("--policy-module", help="the module that defines --policy")
