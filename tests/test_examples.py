@@ -1,5 +1,4 @@
 import json
-import subprocess
 from pathlib import Path
 
 import kubernetes_validate
@@ -9,8 +8,6 @@ import yaml
 from vllm_kv_offload_plugin.config import Settings
 from vllm_kv_offload_plugin.sizes import parse_size
 from vllm_kv_offload_plugin.storage import create_tiers
-
-from .servers import program
 
 MANIFEST = Path(__file__).parents[1] / "examples/kubernetes.yaml"
 OBJECTS = {item["kind"]: item for item in yaml.safe_load_all(MANIFEST.read_text())}
@@ -33,11 +30,3 @@ def test_kubernetes_memory_and_volume_fit_the_settings():
     for container in (*pod["initContainers"], *pod["containers"]):
         assert parse_size(container["resources"]["limits"]["memory"]) > settings.cpu_bytes_to_use
         assert tier.settings.root_dir in [m["mountPath"] for m in container["volumeMounts"]]
-
-
-@pytest.mark.parametrize(
-    "command", ["check config prometheus.yml", "test rules alerts_test.yaml"], ids=["valid", "fire"]
-)
-def test_alert_rules_pass_promtool(command):
-    promtool = program("promtool", is_required=False)
-    subprocess.run([promtool, *command.split()], cwd=MANIFEST.parent / "monitoring", check=True)

@@ -77,6 +77,8 @@ def test_installs_upgrades_nothing_and_reloads_a_prompt(models, tmp_path, kind):
         assert added <= {"vllm-kv-offload-plugin", "xxhash"}
         check = (python.with_name("kv-offload"), "check", '{"cpu_bytes_to_use": "64MiB"}')
         assert "vllm serve MODEL" in run(*check, cwd=tmp_path)
+        run(python.with_name("kv-offload"), "monitoring", "watch", cwd=tmp_path)
+        assert '"panels"' in (tmp_path / "watch/dashboard.json").read_text()
         assert "reloaded 288 True" in run(python, "-c", RELOAD, models / "full", cwd=tmp_path)
     finally:
         shutil.rmtree(tmp_path / "env")

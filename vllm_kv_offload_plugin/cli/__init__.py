@@ -17,6 +17,7 @@ _COMMANDS = {
     "verify": "read every record of a tier, and check it",
     "prune": "trim a tier by size, age or model",
     "plan": "replay a trace, and show which hit ratio a size of RAM and disk would give",
+    "monitoring": "write a Prometheus config, alert rules and a Grafana dashboard to a folder",
     "bench": "measure copies and tiers on this hardware",
 }
 _EXAMPLES = """examples:

@@ -1,4 +1,4 @@
-# promtool test rules alerts_test.yaml
+# For `promtool test rules`, beside what `kv-offload monitoring` writes.
 rule_files: [alerts.yaml]
 tests:
   - name: an engine that has had no request raises nothing
