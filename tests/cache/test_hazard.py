@@ -102,6 +102,14 @@ def test_borrowed_room_is_given_back(policy):
 
 
 @pytest.mark.parametrize("policy", POLICIES)
+def test_quotas_beyond_the_cache_shrink_alike(policy):
+    driver = Driver(150, policy=policy, quotas={"early": 120, "late": 80})
+    driver.ask(chunks("early", 120), tenant="early")
+    driver.ask(chunks("late", 60), tenant="late")
+    assert [driver.peek(chunks("early", 120)), driver.peek(chunks("late", 60))] == [90, 60]
+
+
+@pytest.mark.parametrize("policy", POLICIES)
 @pytest.mark.parametrize(("priority", "kept"), [(0, 0), (8, 10)])
 def test_a_higher_priority_stays_longer(policy, priority, kept):
     driver = Driver(40, policy=policy)

@@ -32,7 +32,10 @@ class Accounts:
 
     def __init__(self, quotas: Mapping[str, int], total: int, chunk_frames: int) -> None:
         self.borrowers: list[int] = []
-        shares = [total - sum(quotas.values()), *quotas.values()]
+        # The cache has less than the whole pool where some is set aside for streamed prompts.
+        promised = max(sum(quotas.values()), total, 1)
+        reserved = [quota * total // promised for quota in quotas.values()]
+        shares = [total - sum(reserved), *reserved]
         self.all = [
             Account(number, share, share + chunk_frames, self.borrowers)
             for number, share in enumerate(shares)
