@@ -28,6 +28,8 @@ from .engines import (
 from .report import print_ratios
 
 _AT_ONCE = 8
+# vLLM's default for a server on an H100. It shrinks here as the trace's blocks do.
+_STEP_TOKENS = 8192
 
 
 def _replay(running: Engine, trace: Trace, waiting: int) -> float:
@@ -64,8 +66,11 @@ def replay_trace(folder: Path, options: argparse.Namespace) -> None:
     plan = ["plan", str(recorded), "--blocks", str(options.blocks)]
     if options.device_blocks:
         device_bytes = options.device_blocks * ONE_LAYER_BLOCK_BYTES
+        step = max(_STEP_TOKENS // trace.block_tokens, 1) * BLOCK_TOKENS
         args |= {"kv_cache_memory_bytes": device_bytes, "max_num_seqs": 1}
+        args |= {"max_num_batched_tokens": step}
         plan += ["--device-blocks", str(options.device_blocks)]
+        plan += ["--max-num-batched-tokens", str(step)]
     if options.queue:
         plan += ["--queue", str(options.queue)]
     samples = {}

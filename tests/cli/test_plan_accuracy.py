@@ -48,3 +48,15 @@ def test_planner_is_within_a_point_of_the_scheduler(tmp_path, capsys):
         main(["plan", str(trace), *sizes, "--json"])
         planned += [100 * row["hit_ratio"] for row in json.loads(capsys.readouterr().out)]
     assert planned == pytest.approx(measured, abs=1)
+
+
+def test_larger_steps_cost_hits_since_spills_need_a_larger_margin(tmp_path, capsys):
+    trace = tmp_path / "agents.jsonl"
+    trace.write_text("".join(json.dumps(row) + "\n" for row in agents(500)))
+
+    def planned(*step):
+        main(["plan", str(trace), "--device-blocks", "300", "--blocks", "200", *step, "--json"])
+        return json.loads(capsys.readouterr().out)[0]["hit_ratio"]
+
+    assert planned("--max-num-batched-tokens", "8192") == planned()
+    assert planned("--max-num-batched-tokens", "65536") < planned() - 0.01

@@ -12,9 +12,6 @@ from ..cache.replay import Plan, Replay
 from .device import Device
 from .trace import Request, Trace
 
-# vLLM's default for a server on a large GPU.
-_STEP_TOKENS = 8192
-
 
 class _Arrival(NamedTuple):
     request: Request
@@ -31,9 +28,11 @@ class _Started(NamedTuple):
     plan: Plan
 
 
-def replay_hits(trace: Trace, replay: Replay, device: Device, waiting: int) -> Iterator[int]:
+def replay_hits(
+    trace: Trace, replay: Replay, device: Device, waiting: int, step_tokens: int
+) -> Iterator[int]:
     """Each request's hit, on the device or in RAM. So many later ones wait while it runs."""
-    engine, arrivals = _Engine(replay, device), iter(trace.requests)
+    engine, arrivals = _Engine(replay, device, step_tokens), iter(trace.requests)
     while True:
         for request in islice(arrivals, 1 + waiting - engine.unfinished):
             engine.add(request, is_foreseen=bool(waiting))
@@ -43,9 +42,9 @@ def replay_hits(trace: Trace, replay: Replay, device: Device, waiting: int) -> I
 
 
 class _Engine:
-    def __init__(self, replay: Replay, device: Device) -> None:
+    def __init__(self, replay: Replay, device: Device, step_tokens: int) -> None:
         self._replay, self._ram, self._device = replay, replay.ram, device
-        self._step = max(_STEP_TOKENS // replay.ram.layout.chunk_tokens, 1)
+        self._step = max(step_tokens // replay.ram.layout.chunk_tokens, 1)
         self._waiting: deque[_Arrival] = deque()
         self._started: deque[_Started] = deque()
 

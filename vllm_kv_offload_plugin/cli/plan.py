@@ -26,6 +26,8 @@ from .trace import TIME_UNITS, Trace, read_trace
 
 _DEFAULT_SHARES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5)
 _MOST_FRAMES = 50_000_000
+# vLLM's default for a server on an H100.
+_STEP_TOKENS = 8192
 _BY_HAND = (
     "Or give --token-bytes, and for a hybrid --resume-point-bytes: an engine logs both at its "
     "start. Or give the sizes in --blocks."
@@ -55,6 +57,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--queue", type=typed(zero_or_more), default=0, help="how many requests wait; default: none"
     )
+    add(
+        "--max-num-batched-tokens",
+        type=typed(positive),
+        default=_STEP_TOKENS,
+        help=f"with --device-blocks: as for vLLM; default: {_STEP_TOKENS}",
+    )
     add("--no-spill", action="store_true", help='as with the setting "spill": false')
     add("--policy", default="hazard", help="hazard (default), lru, arc, or one of your own")
     add("--policy-module", help="the module that defines --policy")
@@ -69,6 +77,7 @@ class _Result(NamedTuple):
 class _Engine(NamedTuple):
     device_blocks: int = 0
     waiting: int = 0
+    step_tokens: int = _STEP_TOKENS
     spills: bool = False
 
 
@@ -93,7 +102,7 @@ class _Planner:
         )
         device = Device(engine.device_blocks)
         replay, hits = Replay(cache, device.size * engine.spills), []
-        for hit in replay_hits(self._trace, replay, device, engine.waiting):
+        for hit in replay_hits(self._trace, replay, device, engine.waiting, engine.step_tokens):
             hits.append(hit)
             self._progress.update()
         written = replay.ram.stored_frames * self._frame_bytes
@@ -179,7 +188,10 @@ def _rows(
     defaults = sorted({max(round(share * trace.unique_blocks), 1) for share in _DEFAULT_SHARES})
     sizes = options.ram or [blocks * block_bytes for blocks in options.blocks or defaults]
     replays = len(sizes) * len({policy, lru}) + bool(options.disk)
-    engine, rows = _Engine(options.device_blocks, options.queue, not options.no_spill), []
+    engine = _Engine(
+        options.device_blocks, options.queue, options.max_num_batched_tokens, not options.no_spill
+    )
+    rows = []
     with progress(total=replays * len(trace.requests), unit=" requests") as bar:
         planner, optimum = _Planner(trace, shape, bar), Optimum(trace)
         on_disk = planner.replay(options.disk, lru, _Engine()).hits if options.disk else None
