@@ -12,6 +12,7 @@ from torch_cpu_platform.tiny_models import write_models
 
 from tests.engine.harness import Engine, engine, prompt, transfer_config
 from vllm_kv_offload_plugin import cli
+from vllm_kv_offload_plugin.cli.plan import DEFAULT_STEP_TOKENS
 from vllm_kv_offload_plugin.cli.trace import Trace, read_trace
 
 from .engines import (
@@ -28,8 +29,6 @@ from .engines import (
 from .report import print_ratios
 
 _AT_ONCE = 8
-# vLLM's default for a server on an H100. It shrinks here as the trace's blocks do.
-_STEP_TOKENS = 8192
 
 
 def _replay(running: Engine, trace: Trace, waiting: int) -> float:
@@ -66,7 +65,8 @@ def replay_trace(folder: Path, options: argparse.Namespace) -> None:
     plan = ["plan", str(recorded), "--blocks", str(options.blocks)]
     if options.device_blocks:
         device_bytes = options.device_blocks * ONE_LAYER_BLOCK_BYTES
-        step = max(_STEP_TOKENS // trace.block_tokens, 1) * BLOCK_TOKENS
+        # A step shrinks as the trace's blocks do.
+        step = max(DEFAULT_STEP_TOKENS // trace.block_tokens, 1) * BLOCK_TOKENS
         args |= {"kv_cache_memory_bytes": device_bytes, "max_num_seqs": 1}
         args |= {"max_num_batched_tokens": step}
         plan += ["--device-blocks", str(options.device_blocks)]

@@ -23,6 +23,7 @@ from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request
 
 from tests.layouts.cases import Recipe
+from vllm_kv_offload_plugin.cli.plan import DEFAULT_STEP_TOKENS
 from vllm_kv_offload_plugin.connector import register
 from vllm_kv_offload_plugin.connector.budget import plan_pools
 from vllm_kv_offload_plugin.connector.messages import Handshake, Reports
@@ -31,7 +32,6 @@ from vllm_kv_offload_plugin.jobs import JobEnd, Report
 from . import lazy
 
 OURS, EAGER, LAZY = "KVOffloadConnector", "OffloadingConnector", "SimpleCPUOffloadConnector"
-_BATCH_TOKENS = 8192
 _LONGEST_REQUEST = 1 << 20
 _NO_GRAMMARS = SimpleNamespace(
     accept_tokens=lambda request, tokens: True, should_advance=lambda *args, **kwargs: False
@@ -90,8 +90,8 @@ class SchedulerOnly:
             config.scheduler_config,
             async_scheduling=False,
             max_num_seqs=max_running,
-            max_num_batched_tokens=_BATCH_TOKENS,
-            max_num_scheduled_tokens=_BATCH_TOKENS,
+            max_num_batched_tokens=DEFAULT_STEP_TOKENS,
+            max_num_scheduled_tokens=DEFAULT_STEP_TOKENS,
         )
         config.kv_transfer_config = KVTransferConfig(
             kv_connector=connector,

@@ -28,9 +28,14 @@ def agents(requests):
         yield {"timestamp": 1000 * number, "input_length": 512 * len(chat), "hash_ids": [*chat]}
 
 
+def agents_trace(folder, requests):
+    trace = folder / "agents.jsonl"
+    trace.write_text("".join(json.dumps(row) + "\n" for row in agents(requests)))
+    return trace
+
+
 def test_planner_is_within_a_point_of_the_scheduler(tmp_path, capsys):
-    trace = tmp_path / "agents.jsonl"
-    trace.write_text("".join(json.dumps(row) + "\n" for row in agents(1500)))
+    trace = agents_trace(tmp_path, 1500)
     sizes = ["--device", str(DEVICE_PERCENT), "--ram", str(RAM_PERCENT), "--queues", *QUEUES]
     printed = subprocess.check_output(
         [sys.executable, "-m", "benchmarks.traces", trace, "--only", "ours", *sizes],
@@ -51,8 +56,7 @@ def test_planner_is_within_a_point_of_the_scheduler(tmp_path, capsys):
 
 
 def test_larger_steps_cost_hits_since_spills_need_a_larger_margin(tmp_path, capsys):
-    trace = tmp_path / "agents.jsonl"
-    trace.write_text("".join(json.dumps(row) + "\n" for row in agents(500)))
+    trace = agents_trace(tmp_path, 500)
 
     def planned(*step):
         main(["plan", str(trace), "--device-blocks", "300", "--blocks", "200", *step, "--json"])

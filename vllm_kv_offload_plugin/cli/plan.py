@@ -27,7 +27,7 @@ from .trace import TIME_UNITS, Trace, read_trace
 _DEFAULT_SHARES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5)
 _MOST_FRAMES = 50_000_000
 # vLLM's default for a server on an H100.
-_STEP_TOKENS = 8192
+DEFAULT_STEP_TOKENS = 8192
 _BY_HAND = (
     "Or give --token-bytes, and for a hybrid --resume-point-bytes: an engine logs both at its "
     "start. Or give the sizes in --blocks."
@@ -60,8 +60,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--max-num-batched-tokens",
         type=typed(positive),
-        default=_STEP_TOKENS,
-        help=f"with --device-blocks: as for vLLM; default: {_STEP_TOKENS}",
+        default=DEFAULT_STEP_TOKENS,
+        help=f"with --device-blocks: as for vLLM; default: {DEFAULT_STEP_TOKENS}",
     )
     add("--no-spill", action="store_true", help='as with the setting "spill": false')
     add("--policy", default="hazard", help="hazard (default), lru, arc, or one of your own")
@@ -77,7 +77,7 @@ class _Result(NamedTuple):
 class _Engine(NamedTuple):
     device_blocks: int = 0
     waiting: int = 0
-    step_tokens: int = _STEP_TOKENS
+    step_tokens: int = DEFAULT_STEP_TOKENS
     spills: bool = False
 
 
