@@ -29,6 +29,7 @@ for _ in range(2):
     (output,) = llm.generate({"prompt_token_ids": list(range(3, 303))}, sampling, use_tqdm=False)
     answers.append(output.outputs[0].token_ids)
     assert llm.reset_prefix_cache()
+    llm.collective_rpc(lambda worker: [cache.fill_(12) for cache in worker.model_runner.kv_caches])
 print("reloaded", output.num_cached_tokens, answers[0] == answers[1])
 """
 
