@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from .accounts import Account, Accounts
 from .frames import FramePool
-from .groups import KVLayout
+from .groups import Kind, KVLayout
 from .keys import Keys
 from .lookup import longest_expected
 from .policies.base import Policy
@@ -15,6 +15,7 @@ from .tree import HIT, LOOSE, MISS, Run, Shape, Shelf
 from .victims import Victims
 
 _LOOSE_AS_HIT = bytes.maketrans(bytes([LOOSE]), bytes([HIT]))
+_MISS = bytes([MISS])
 # Bounds the history of short requests, whose tables would otherwise pause the engine as they grow.
 _MOST_FORGETTABLE_RUNS = 32_000
 
@@ -65,6 +66,7 @@ class Index:
         """
         self._uses = 0
         self._sparse_groups = [g.index for g in layout.groups if g.is_sparse]
+        self._is_one_dense_group = [g.kind for g in layout.groups] == [Kind.FULL]
         self._chunk_frames = sum(shape.chunk_blocks * shape.block_frames for shape in shapes)
 
     def __del__(self) -> None:
@@ -104,6 +106,9 @@ class Index:
     def resumable_end(self, run: Run) -> int:
         """The last chunk boundary on the way to `run` that a request could resume from."""
         layout = self._layout
+        if self._is_one_dense_group:
+            blocks = self.answers(run, 0).partition(_MISS)[0]
+            return len(blocks) // self._shapes[0].chunk_blocks
         answers = [self.answers(run, group.index) for group in layout.groups]
         tokens = longest_expected(layout, answers, 0, run.end * layout.chunk_tokens)
         return tokens // layout.chunk_tokens
@@ -175,9 +180,12 @@ class Index:
                         self.remove(run, group, LOOSE, 0, len(states))
             if run.parked and not run.parked_children and run is not tip:
                 self.rank(run)
-        self.rank(tip)
-        if resident := next((run for run in reversed(path) if run.resident), None):
-            self._trim(resident)
+        if not _is_candidate(tip):  # Otherwise trimming ranks it.
+            self.rank(tip)
+        for run in reversed(path):
+            if run.resident:
+                self._trim(run)
+                break
         self.forget()
 
     def supersede(self, tip: Run, point: int) -> None:

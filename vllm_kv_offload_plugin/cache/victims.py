@@ -1,7 +1,7 @@
 """Chooses what RAM or the device gives up. What is known goes before the policy's guesses."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from .policies.base import Policy
 from .ranking import Ranking
@@ -42,6 +42,8 @@ class Victims:
         self._finished = _Rankings()
         self._awaited = _Rankings()
         self.offered: set[Run] = set()
+        self._withdrawals: dict[Run, Callable[[Run], None]] = {}
+        """For the offered runs that are not left to the policy."""
 
     def is_duplicate(self, run: Run) -> bool:
         return bool(run.idle_users or (self.trusts_device and run.parked))
@@ -52,20 +54,20 @@ class Victims:
         self.offered.add(run)
         if self.is_duplicate(run):
             self._duplicates[run] = None
+            self._withdrawals[run] = self._duplicates.pop
         elif run.waiters:
             self._awaited.add(run, -_nearest_need(run))
+            self._withdrawals[run] = self._awaited.discard
         elif run.is_finished:
             self._finished.add(run, run.last_used)
+            self._withdrawals[run] = self._finished.discard
         else:
             self._policy.add_candidate(run)
 
     def withdraw(self, run: Run) -> None:
         if run in self.offered:
             self.offered.remove(run)
-            self._duplicates.pop(run, None)
-            self._awaited.discard(run)
-            self._finished.discard(run)
-            self._policy.remove_candidate(run)
+            self._withdrawals.pop(run, self._policy.remove_candidate)(run)
 
     def choose(
         self, accounts: Sequence[int], newcomer: Run | None, now: float, is_judged: bool = True

@@ -15,7 +15,7 @@ _VALUED_IN_BATCHES_OF = 64
 # One pass over all candidates finds this many of the lowest.
 _SHORTLISTED = 128
 _COLUMNS = np.dtype(
-    [("traits", np.int8, 1 + FEATURES), ("opened_at", float), ("pace", float), ("weight", float)]
+    [("traits", np.void, 1 + FEATURES), ("opened_at", float), ("pace", float), ("weight", float)]
 )
 _NONE_LISTED = (-np.inf, -np.inf)
 
@@ -29,7 +29,8 @@ class Candidates:
         self._values = np.zeros(64)
         self._valid_until = np.zeros(64)
         self._accounts = np.zeros(64, np.intp)
-        self._unvalued: set[Run] = set()
+        self._unvalued: dict[Run, tuple[bytes, float, float, float]] = {}
+        """Their rows are yet to be written. Many are discarded first, at almost no cost."""
         self._next_change = np.inf
         self._may_renew = True
         self._shortlist: list[tuple[float, float, int]] = []
@@ -42,16 +43,21 @@ class Candidates:
         return len(self._runs)
 
     def put(self, run: Run, traits: bytes, opened_at: float, pace: float, weight: float) -> None:
-        row = self._rows.setdefault(run, len(self._runs))
-        if row == len(self._runs):
-            self._runs[row] = run
-            if row == len(self._values):
-                self._spells, self._values, self._valid_until, self._accounts = (
-                    np.concatenate([column, column]) for column in self._columns()
-                )
-        self._spells[row] = tuple(traits), opened_at, pace, weight
-        self._accounts[row] = run.account
-        self._unvalued.add(run)
+        self._runs[self._rows.setdefault(run, len(self._runs))] = run
+        self._unvalued[run] = traits, opened_at, pace, weight
+
+    def _write_rows(self) -> list[int]:
+        """Returns the rows of the candidates that are new."""
+        while len(self._runs) > len(self._values):
+            self._spells, self._values, self._valid_until, self._accounts = (
+                np.concatenate([column, column]) for column in self._columns()
+            )
+        rows = []
+        for run, spell in self._unvalued.items():
+            rows.append(row := self._rows[run])
+            self._spells[row], self._accounts[row] = spell, run.account
+        self._unvalued.clear()
+        return rows
 
     def _columns(self) -> list[np.ndarray]:
         return [self._spells, self._values, self._valid_until, self._accounts]
@@ -60,12 +66,14 @@ class Candidates:
         row = self._rows.pop(run, None)
         if row is None:
             return
-        self._unvalued.discard(run)
-        last = self._runs.pop(len(self._runs) - 1)
-        if last is not run:
-            self._runs[row], self._rows[last] = last, row
+        self._unvalued.pop(run, None)
+        end, last = self._runs.popitem()
+        if last is run:
+            return
+        self._runs[row], self._rows[last] = last, row
+        if last not in self._unvalued:
             for column in self._columns():
-                column[row] = column[len(self._runs)]
+                column[row] = column[end]
             self._offer(row)
 
     def begin_step(self, now: float, is_model_new: bool) -> None:
@@ -80,8 +88,7 @@ class Candidates:
 
     def _renew(self, now: float) -> None:
         """Value the new candidates, and some of those whose bucket or model has changed."""
-        rows = list(map(self._rows.__getitem__, self._unvalued))
-        self._unvalued.clear()
+        rows = self._write_rows()
         valid_until = self._valid_until[: len(self._runs)]
         if is_due := self._is_due(now):
             self._may_renew = False
@@ -97,7 +104,8 @@ class Candidates:
     def _value_together(self, rows: np.ndarray, now: float) -> None:
         spells = self._spells[rows]
         opened_at, pace = spells["opened_at"], spells["pace"]
-        values, until_age = self._model.values(spells["traits"], (now - opened_at) * pace)
+        traits = spells["traits"][:, None].view(np.int8)
+        values, until_age = self._model.values(traits, (now - opened_at) * pace)
         values = self._values[rows] = values * spells["weight"]
         valid_until = self._valid_until[rows] = opened_at + until_age / pace
         self._next_change = min(self._next_change, valid_until.min())
@@ -106,7 +114,7 @@ class Candidates:
 
     def _value_singly(self, row: int, now: float) -> None:
         traits, opened_at, pace, weight = self._spells[row].item()
-        value, until_age = self._model.value(traits.tobytes(), (now - opened_at) * pace)
+        value, until_age = self._model.value(traits, (now - opened_at) * pace)
         valid_until = self._valid_until[row] = opened_at + until_age / pace
         self._values[row] = value * weight
         self._next_change = min(self._next_change, valid_until)
@@ -150,10 +158,10 @@ class Candidates:
 
     def _list_lowest(self, accounts: Sequence[int]) -> bool:
         """Returns whether there are any."""
-        owners = self._accounts[: len(self._runs)]
-        is_wanted = np.isin(owners, accounts)
-        self._left_out = set(np.flatnonzero(np.bincount(owners[~is_wanted])).tolist())
-        rows = np.flatnonzero(is_wanted)
+        owners, rows = self._accounts[: len(self._runs)], np.arange(len(self._runs))
+        self._left_out = set(np.bincount(owners).nonzero()[0].tolist()).difference(accounts)
+        if self._left_out:
+            rows = rows[np.isin(owners, accounts)]
         if len(rows) > _SHORTLISTED:
             values = self._values[rows]
             rows = rows[values <= np.partition(values, _SHORTLISTED)[_SHORTLISTED]]
