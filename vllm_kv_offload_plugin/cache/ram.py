@@ -57,6 +57,7 @@ class Ram:
         self._on_stored = on_stored
         self._retentions = Retentions(cache, retained_share)
         self._quarantined_frames = 0
+        self._reported: tuple[int, int, int] | None = None
         self.layout = cache.layout
         self.total_frames = cache.pool.total
         self.capacity_chunks, self.capacity_tokens = cache.capacity_chunks, cache.capacity_tokens
@@ -333,13 +334,17 @@ class Ram:
         used = self.total_frames - cache.pool.free_count
         return Usage(used, cache.index.resident_chunks, self._quarantined_frames)
 
-    def take_evictions(self) -> list[int] | None:
-        """Chunks evicted since the last call: that one request had contained, and that more had."""
-        index = self._cache.index
-        if not any(evicted := index.evicted_chunks):
+    def take_news(self) -> tuple[Usage, list[int]] | None:
+        """None if nothing has changed since the last call, as in most steps.
+
+        The list counts evicted chunks: that one request had contained, and that more had.
+        """
+        index, free = self._cache.index, self._cache.pool.free_count
+        state, evicted = (free, index.resident_chunks, self._quarantined_frames), index.evicted_chunks
+        if state == self._reported and evicted == [0, 0]:
             return None
-        index.evicted_chunks = [0, 0]
-        return evicted
+        self._reported, index.evicted_chunks = state, [0, 0]
+        return self.usage(), evicted
 
 
 def _takes_purpose(manager: OffloadingManager) -> bool:

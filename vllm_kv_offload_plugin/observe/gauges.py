@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from ..cache.ram import Ram, Usage
+from ..cache.ram import Ram
 from ..sizes import format_size
 from . import metrics
 from .breakdown import RAM
@@ -17,7 +17,7 @@ class PoolGauges:
         self._ram = ram
         self._tally = tally
         self._frame_bytes = frame_bytes
-        self._usage: Usage | None = None
+        self._quarantined_blocks: int | None = None
         layout, size, tokens = ram.layout, ram.total_frames * frame_bytes, ram.capacity_tokens
         tally.set(metrics.CAPACITY_BYTES, size)
         tally.set(metrics.CAPACITY_TOKENS, tokens)
@@ -38,15 +38,16 @@ class PoolGauges:
         )
 
     def update(self, quarantined_blocks: int) -> None:
-        """Called in every step, of which most change nothing."""
         ram, tally = self._ram, self._tally
-        tally.set(metrics.QUARANTINED_BLOCKS, quarantined_blocks)
-        if evictions := ram.take_evictions():
-            for name, chunks in zip(_EVICTIONS, evictions, strict=True):
-                tally.add(name, chunks)
-        if (usage := ram.usage()) == self._usage:
+        if quarantined_blocks != self._quarantined_blocks:
+            self._quarantined_blocks = quarantined_blocks
+            tally.set(metrics.QUARANTINED_BLOCKS, quarantined_blocks)
+        if (news := ram.take_news()) is None:
             return
-        self._usage = usage
+        usage, evictions = news
+        for name, chunks in zip(_EVICTIONS, evictions, strict=True):
+            if chunks:
+                tally.add(name, chunks)
         tokens = usage.resident_chunks * ram.layout.chunk_tokens
         tally.set(metrics.USED_BYTES, usage.used_frames * self._frame_bytes)
         tally.set(metrics.USED_TOKENS, min(tokens, ram.capacity_tokens))

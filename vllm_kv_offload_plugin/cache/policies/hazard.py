@@ -98,6 +98,8 @@ class HazardPolicy(_ByValue):
 
     def observe(self, path: Sequence[Run], context: ReqContext, now: float) -> None:
         self._requests += 1
+        if not path:
+            return
         known = path[: next((n for n, run in enumerate(path) if run.note is None), len(path))]
         new = path[len(known) :]
         seen = known[-1].end if known else 0

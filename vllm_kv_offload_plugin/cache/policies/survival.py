@@ -129,7 +129,7 @@ class SurvivalModel:
         work = 0
         for kind in SpellKind:
             rows = np.flatnonzero(traits[:, 0] == kind)
-            if kind is SpellKind.EXPECTED and not len(rows):
+            if not len(rows):
                 continue
             of_kind = [parameters[kind] for parameters in fit]
             for _ in _refit_kind(kind, of_kind, traits[rows, 1:], ages[rows], reused[rows]):

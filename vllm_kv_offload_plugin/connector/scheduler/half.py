@@ -237,7 +237,10 @@ class SchedulerHalf:
     def plan_step(self, step: Step) -> Orders:
         now = self._ram.now = self._clock()
         scheduled = step.num_scheduled_tokens
-        self._note_preemptions(step)
+        if step.preempted_req_ids:
+            self._note_preemptions(step.preempted_req_ids)
+        if self._withdrawn:
+            self._withdrawn.note_step(step)
         if not scheduled and self._blocks.quarantined_blocks:
             self._starvation.nothing_ran(self._requests.values(), now)
         self._ram.step()
@@ -260,15 +263,13 @@ class SchedulerHalf:
         loads, stores = [*loads, *for_tiers.loads], [*stores, *for_tiers.stores]
         return replace(for_tiers, loads=loads, stores=stores, only_waits=only_waits)
 
-    def _note_preemptions(self, step: Step) -> None:
-        for request_id in sorted(step.preempted_req_ids or ()):
+    def _note_preemptions(self, request_ids: set[str]) -> None:
+        for request_id in sorted(request_ids):
             tracked = self._requests.get(request_id)
             if tracked and tracked.request.status.name == "PREEMPTED":
                 self._preempted(tracked)
                 if self._withdrawn:
                     self._withdrawn.preempted(tracked.request)
-        if self._withdrawn:
-            self._withdrawn.note_step(step)
 
     def _all_wait(self) -> bool:
         requests = self._requests.values()

@@ -11,7 +11,7 @@ from ...observe.breakdown import Breakdown
 from ..tenants import tenant_of
 from ..vllm.protocols import Request
 
-_UNLIMITED = 1 << 62
+UNLIMITED = 1 << 62
 _LONGEST_NAME = 256
 _MOST_MATCHERS = 16
 
@@ -24,9 +24,10 @@ def context_of(
     request: Request, priority_range: tuple[int, int], tenants: dict[str, str] | None = None
 ) -> ReqContext:
     params = request.kv_transfer_params
-    if not isinstance(params, Mapping):
-        if params is not None:
-            _warn("Ignoring kv_transfer_params %s: it must be an object.", reprlib.repr(params))
+    if params is None:
+        params = {}
+    elif not isinstance(params, Mapping):
+        _warn("Ignoring kv_transfer_params %s: it must be an object.", reprlib.repr(params))
         params = {}
     priority = checked(params, "priority", 0, "a whole number", lambda value: type(value) is int)
     return ReqContext(
@@ -86,8 +87,8 @@ def flag(context: ReqContext, name: str) -> bool:
 
 def token_limit(context: ReqContext, name: str) -> int:
     params, expected = context.kv_transfer_params, "a whole number of tokens, 0 or more"
-    limit: int = checked(params, name, _UNLIMITED, expected, lambda n: type(n) is int and n >= 0)
-    return min(limit, _UNLIMITED)
+    limit: int = checked(params, name, UNLIMITED, expected, lambda n: type(n) is int and n >= 0)
+    return min(limit, UNLIMITED)
 
 
 def may_load_from(params: Mapping[str, Any], locality: str | None) -> bool:

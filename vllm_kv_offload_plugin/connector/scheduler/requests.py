@@ -35,9 +35,12 @@ class Tracked:
         self.context = context
         self.hints = hints_of(context)
         self.phase = Phase.QUEUED
-        self.max_load_tokens = params.token_limit(context, "max_load_tokens")
-        self.max_offload_tokens = params.token_limit(context, "max_offload_tokens")
-        self.awaits_prefill = params.flag(context, "await_prefill")
+        self.max_load_tokens = self.max_offload_tokens = params.UNLIMITED
+        self.awaits_prefill = False
+        if context.kv_transfer_params:
+            self.max_load_tokens = params.token_limit(context, "max_load_tokens")
+            self.max_offload_tokens = params.token_limit(context, "max_offload_tokens")
+            self.awaits_prefill = params.flag(context, "await_prefill")
         self._model = model
         self._device = device
         self._keys = Keys()
