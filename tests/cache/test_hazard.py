@@ -7,6 +7,8 @@ import pytest
 from vllm_kv_offload_plugin.cache.groups import Kind
 from vllm_kv_offload_plugin.cache.policies import POLICIES
 from vllm_kv_offload_plugin.cache.policies.survival import SurvivalModel
+from vllm_kv_offload_plugin.cache.replay import Plan
+from vllm_kv_offload_plugin.testing.policies import keys_of
 
 from .driver import Driver
 from .invariants import unresumable_runs
@@ -54,6 +56,33 @@ def test_it_declines_nothing_while_there_is_room():
 def test_a_new_prompt_gets_into_a_stale_cache(trained):
     trained.ask(chunks("new", 40), after_s=7200)
     assert trained.peek(chunks("new", 40)) == 40
+
+
+def answer_a_short_prompt(driver, answer):
+    """The prompt has no whole chunk, so the request's first chunks come with its answer."""
+    driver.cache.now += 1
+    context, _ = driver.begin([])
+    driver.complete(driver.store(keys_of(answer), context, Plan(len(answer), set())), context)
+    driver.finish(context)
+
+
+def test_the_answer_to_a_prompt_shorter_than_a_chunk_outlasts_stale_chunks():
+    driver = Driver(10, policy="hazard")
+    driver.ask(chunks("stale", 5))
+    driver.cache.now += 7200
+    answer_a_short_prompt(driver, chunks("answer", 5))
+    driver.ask(chunks("next", 5))
+    assert [driver.peek(chunks(name, 5)) for name in ("stale", "answer")] == [0, 5]
+
+
+def test_it_learns_that_the_answers_to_short_prompts_return():
+    driver, hits = Driver(600, policy="hazard"), 0
+    for number in range(500):
+        answer_a_short_prompt(driver, chunks(number, 5))
+        driver.ask(chunks(("one-off", number), 40))
+        if number >= 300:
+            hits += driver.ask([*chunks(number - 30, 5), "more"])
+    assert hits > 0.6 * 200 * 5
 
 
 def test_it_recovers_when_the_workload_turns_round(trained):

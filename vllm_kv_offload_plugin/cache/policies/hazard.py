@@ -93,6 +93,7 @@ class HazardPolicy(_ByValue):
         self._chunk_tokens = chunk_tokens
         self._on_device = _ByValue(self._model)
         self._requests = 0
+        self._now = 0.0
         self._refit_at = 16
         self._refit: Iterator[None] | None = None
 
@@ -111,15 +112,12 @@ class HazardPolicy(_ByValue):
             turn, gap = birth_turn + known[-1].sightings, _log_gap(now - spell.opened_at)
             mean_gap = spell.mean_gap + (gap - spell.mean_gap) * (_GAP_SMOOTHING if turn > 1 else 1)
         turn_level = turn if turn < 4 else 2 + int(log2(turn))
-        suffix_level = int(log2(1 + max(context.prompt_tokens - seen * self._chunk_tokens, 0)))
+        suffix_level = _size_level(context.prompt_tokens - seen * self._chunk_tokens)
 
         def open_spell(runs: Sequence[Run], kind: SpellKind, gap_level: int) -> _Spell:
             levels = (turn_level, suffix_level, gap_level, follows_up + int(mean_gap))
             traits = bytes([kind, *[min(level, FEATURE_VALUES - 1) for level in levels]])
-            number = self._model.open(traits, now)
-            return _Spell(
-                traits, now, number, runs[0].start, runs[-1].end, self._requests, mean_gap
-            )
+            return self._open(runs, traits, now, mean_gap)
 
         stretches = [list(runs) for _, runs in groupby(known, lambda run: run.note.spell.request)]
         ages = [now - runs[-1].note.spell.opened_at for runs in stretches]
@@ -135,6 +133,10 @@ class HazardPolicy(_ByValue):
             note = _Note(open_spell(new, kind, follows_up + int(gap)), turn)
             for run in new:
                 run.note = note
+
+    def _open(self, runs: Sequence[Run], traits: bytes, now: float, mean_gap: float) -> _Spell:
+        number = self._model.open(traits, now)
+        return _Spell(traits, now, number, runs[0].start, runs[-1].end, self._requests, mean_gap)
 
     def _close(self, known: Sequence[Run], seen: int, now: float) -> None:
         for spell in dict.fromkeys(run.note.spell for run in known):
@@ -180,12 +182,16 @@ class HazardPolicy(_ByValue):
         run.note = run.note or run.parent.note
         if run.note:
             run.note.spell.end = max(run.note.spell.end, run.end)
+        elif not run.start:  # The prompt was shorter than a chunk, so `observe` saw none of it.
+            traits = bytes([SpellKind.FIRST, 0, _size_level(run.prompt_tokens), 0, 0])
+            run.note = _Note(self._open([run], traits, self._now, 0.0), 0)
 
     def forgotten(self, run: Run, now: float) -> None:
         if run.note and run.start <= run.note.spell.start:
             self._model.close(run.note.spell.number, now, 0.0)
 
     def step(self, now: float) -> None:
+        self._now = now
         if self._refit is None and self._requests >= self._refit_at:
             # Each refit has all candidates valued again, so a large cache refits less often.
             longest = max(_REFIT_INTERVAL, len(self._candidates) // 8)
@@ -195,6 +201,10 @@ class HazardPolicy(_ByValue):
             self._refit = None
         self._candidates.begin_step(now, is_model_new=bool(is_new))
         self._on_device._candidates.begin_step(now, is_model_new=bool(is_new))
+
+
+def _size_level(tokens: int) -> int:
+    return min(int(log2(1 + max(tokens, 0))), FEATURE_VALUES - 1)
 
 
 def _log_gap(seconds: float) -> float:
