@@ -24,7 +24,7 @@ def check_step(world):
             check_cache(cache)
             parked = sum(run.length for run in runs_of(cache) if run.parked)
             parking = half._ram.parking
-            assert parked == parking._chunks == sum(p.chunks for p in parking._parked)
+            assert parked == parking.chunks == sum(p.chunks for p in parking._parked)
         assert cache.pool.total * half._gauges._frame_bytes <= settings.cpu_bytes_to_use
         in_jobs = {store.slots for store in half._store_jobs._planned}
         attempts = [attempt for _, attempt in half._tiers._reads._retries]

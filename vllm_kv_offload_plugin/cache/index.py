@@ -245,7 +245,7 @@ class Index:
             if len(self.accounts.all) > 1:
                 is_entitled = account.used + frames <= account.share
                 payers = self.accounts.borrowers + payers * (not is_entitled)
-            if self._drop_superseded(payers):
+            if self._superseded and self._drop_superseded(payers):
                 continue
             victim = self.victims.choose(
                 payers, None if is_entitled else newcomer, self.now, is_judged
@@ -287,7 +287,8 @@ class Index:
             run.shelves = ()
             self._superseded.pop(run, None)
             run.parent.resident_children -= 1
-            self.rank(run.parent)
+            if run.parent is not self.root:
+                self.rank(run.parent)
         if was_whole or not resident:
             self.rank(run)
 
@@ -303,11 +304,11 @@ class Index:
             if self._sparse_groups:
                 run.worth = _worth(run)
             self.victims.offer(run)
-        else:
+        elif run in self.victims.offered:
             self.victims.withdraw(run)
         if run.parked and not (run.parked_children or run.users):
             self.device_victims.offer(run)
-        else:
+        elif run in self.device_victims.offered:
             self.device_victims.withdraw(run)
         if run.users or run.children or run.resident == run.length or run.waiters or run.parked:
             self._forgettable.discard(run)

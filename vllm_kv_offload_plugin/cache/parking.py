@@ -40,7 +40,7 @@ class Parking:
         self._index = index
         self._largest_margin = int(device_chunks * _LARGEST_MARGIN)
         self._parked: dict[Parked, None] = {}
-        self._chunks = 0
+        self.chunks = 0
         self._ram_chunks = ram_chunks
         self._demanded = 0.0
         self._peaks: deque[tuple[int, float]] = deque()
@@ -95,7 +95,7 @@ class Parking:
         assert run.parent is not None
         if earlier := run.parked:
             earlier.chunks -= run.length
-            self._chunks -= run.length
+            self.chunks -= run.length
             run.parent.parked_children -= 1
             if not earlier.chunks:
                 del self._parked[earlier]
@@ -103,7 +103,7 @@ class Parking:
                 earlier.tip = run.parent
         if parked:
             parked.chunks += run.length
-            self._chunks += run.length
+            self.chunks += run.length
             run.parent.parked_children += 1
         run.parked = parked
 
@@ -119,9 +119,13 @@ class Parking:
             self._set_device_full(False)
         return own
 
+    def give_up(self) -> None:
+        """Nothing is left to spill of what was just taken, so it is mere history now."""
+        self._index.forget()
+
     def take_surplus(self, free_chunks: int) -> tuple[Parked, range] | None:
         """The chunks that the device should give up next, while it lacks its margin."""
-        if free_chunks - self._chunks >= self.margin:
+        if free_chunks - self.chunks >= self.margin:
             return None
         run = self._index.device_victims.choose([0], None, self._index.now)
         if run is None:

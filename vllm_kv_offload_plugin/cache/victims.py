@@ -50,7 +50,8 @@ class Victims:
 
     def offer(self, run: Run) -> None:
         """`run` may be given up."""
-        self.withdraw(run)
+        if run in self.offered:
+            self.withdraw(run)
         self.offered.add(run)
         if self.is_duplicate(run):
             self._duplicates[run] = None
@@ -65,9 +66,9 @@ class Victims:
             self._policy.add_candidate(run)
 
     def withdraw(self, run: Run) -> None:
-        if run in self.offered:
-            self.offered.remove(run)
-            self._withdrawals.pop(run, self._policy.remove_candidate)(run)
+        """Of a run that is offered."""
+        self.offered.remove(run)
+        self._withdrawals.pop(run, self._policy.remove_candidate)(run)
 
     def choose(
         self, accounts: Sequence[int], newcomer: Run | None, now: float, is_judged: bool = True

@@ -8,10 +8,9 @@ import numpy as np
 from ..tree import Run
 from .survival import FEATURES, SurvivalModel
 
-# After a refit all values are out of date. A step renews this many.
+# After a refit all values are out of date. A step renews this many, or values as many new ones.
 _RENEWED_AT_ONCE = 512
 _VALUED_SINGLY = 2
-_VALUED_IN_BATCHES_OF = 64
 # One pass over all candidates finds this many of the lowest.
 _SHORTLISTED = 128
 _COLUMNS = np.dtype(
@@ -80,7 +79,7 @@ class Candidates:
         self._may_renew = True
         if is_model_new:
             self._valid_until[:] = self._next_change = -np.inf
-        elif len(self._unvalued) >= _VALUED_IN_BATCHES_OF:
+        elif len(self._unvalued) >= _RENEWED_AT_ONCE:
             self._renew(now)  # Or they would all be valued at the first eviction.
 
     def _is_due(self, now: float) -> bool:

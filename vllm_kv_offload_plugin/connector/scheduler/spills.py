@@ -81,17 +81,22 @@ class Spills:
         parking = self._ram.parking
         parking.note_demand(self._loaded_tokens / self._size, scheduled_tokens / self._size)
         self._loaded_tokens = 0
-        if not parking.oldest:
+        if not parking.chunks:
             return
-        while (oldest := parking.oldest) and not self._is_on_device(oldest):
-            self._spill(oldest, parking.take_lost(oldest))
+        while (oldest := parking.oldest) and not self._is_on_device(oldest, oldest.tip.end):
+            own = parking.take_lost(oldest)
+            if self._is_on_device(oldest, own.start + 1):
+                self._spill(oldest, own)
+            else:
+                parking.give_up()
         # What is being loaded will make room for spills in RAM, so that much of them can wait.
         free = self._free_chunks() + sum(self._loading.values())
         while surplus := parking.take_surplus(free):
             self._spill(*surplus)
 
-    def _is_on_device(self, parked: Parked) -> bool:
-        return bool(parked.cargo.tables[0].is_intact(parked.tip.end * self._chunk_blocks[0] - 1))
+    def _is_on_device(self, parked: Parked, end: int) -> bool:
+        """Whether the device still has the chunk before `end`."""
+        return bool(parked.cargo.tables[0].is_intact(end * self._chunk_blocks[0] - 1))
 
     def _intact_end(self, tables: Sequence[Cached], chunks: range) -> int:
         return chunks.start + min(

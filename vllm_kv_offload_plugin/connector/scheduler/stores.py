@@ -85,7 +85,7 @@ class Stores:
         progress = self._progress.pop(tracked, None)
         if self._spills and progress and has_blocks and tracked.phase is Phase.RUNNING:
             self._spills.finished(tracked, progress.limit)
-        return min(progress.stored, len(tracked.current_keys())) if progress else 0
+        return min(progress.stored, tracked.current_keys().count) if progress else 0
 
     def plan_step(self, scheduled: Mapping[str, int]) -> None:
         for tracked, tokens in self._due.reached(scheduled):
