@@ -280,7 +280,8 @@ class Index:
         assert run.parent is not None
         for group, shelf in enumerate(run.shelves):
             self.remove(run, group, HIT, resident * shelf.shape.chunk_blocks, len(shelf.states))
-            shelf.cut(resident)
+            if resident:
+                shelf.cut(resident)
         was_whole = run.resident == run.length
         self._resize(run, resident - run.resident)
         if not resident:

@@ -339,11 +339,12 @@ class Ram:
 
         The list counts evicted chunks: that one request had contained, and that more had.
         """
-        index, free = self._cache.index, self._cache.pool.free_count
-        state, evicted = (free, index.resident_chunks, self._quarantined_frames), index.evicted_chunks
-        if state == self._reported and evicted == [0, 0]:
+        index = self._cache.index
+        state = self._cache.pool.free_count, index.resident_chunks, self._quarantined_frames
+        if state == self._reported and index.evicted_chunks == [0, 0]:
             return None
-        self._reported, index.evicted_chunks = state, [0, 0]
+        self._reported = state
+        evicted, index.evicted_chunks = index.evicted_chunks, [0, 0]
         return self.usage(), evicted
 
 

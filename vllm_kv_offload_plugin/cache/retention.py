@@ -77,8 +77,7 @@ class Retentions:
                     self._schedule(other)
 
     def expire(self) -> None:
-        now = self._cache.now
-        while self._expiries and self._expiries[0][0] <= now:
+        while self._expiries and self._expiries[0][0] <= (now := self._cache.now):
             name = heapq.heappop(self._expiries)[2]
             if retention := self._by_name.get(name):
                 self.release(name) if retention.expires_at <= now else self._schedule(name)

@@ -28,6 +28,7 @@ from .lookup import Answer
 # A loose block can be loaded, but belongs to no lasting resume point yet.
 MISS, PENDING, HIT = int(Answer.MISS), int(Answer.PENDING), int(Answer.HIT)
 LOOSE = 3
+_AS_BYTE = [bytes([state]) for state in range(LOOSE + 1)]
 
 
 class Shape(NamedTuple):
@@ -75,14 +76,14 @@ class Shelf(Struct, gc=False, eq=False):
         """The stretches of blocks in one state. The caller may rewrite each as it comes."""
         states = self.states
         while (start := states.find(state, start, stop)) >= 0:
-            end = stop - len(states[start:stop].lstrip(bytes([state])))
+            end = stop - len(states[start:stop].lstrip(_AS_BYTE[state]))
             yield start, end
             start = end
 
     def mark(self, state: int, start: int, stop: int) -> None:
         gained = self.states.count(MISS, start, stop) - (stop - start if state == MISS else 0)
         self.account.charge(gained * self.shape.block_frames)
-        self.states[start:stop] = bytes([state]) * (stop - start)
+        self.states[start:stop] = _AS_BYTE[state] * (stop - start)
 
     @property
     def held_frames(self) -> int:

@@ -166,10 +166,10 @@ class SchedulerHalf:
         if self._is_hybrid:
             sighting = self._ram.preview(tracked.current_keys(), tracked.context)
             self._points.choose(tracked, self._stores.limit(tracked, sighting), hit)
-        is_in_step = not self._lookups.is_streamed(tracked) and self._loads.fits_in_step(
-            hit.start, hit.stop
-        )
-        return tokens, bool(hit) and not is_in_step
+        if not hit:
+            return 0, False
+        is_streamed = self._lookups.is_streamed(tracked)
+        return tokens, is_streamed or not self._loads.fits_in_step(hit.start, hit.stop)
 
     def allocated(self, request: Request, tables: Tables, load_tokens: int) -> None:
         """Called when a request gets its blocks, and again when its load has ended."""

@@ -17,6 +17,7 @@ _warn = ThrottledWarning()
 class Tracked:
     __slots__ = (
         "_device",
+        "_hashes_in_chunk",
         "_keys",
         "_model",
         "awaits_prefill",
@@ -44,6 +45,7 @@ class Tracked:
         self._model = model
         self._device = device
         self._keys = Keys()
+        self._hashes_in_chunk = model.layout.chunk_tokens // model.hash_tokens
 
     def enter(self, phase: Phase) -> None:
         if phase not in NEXT_PHASES[self.phase]:
@@ -52,8 +54,7 @@ class Tracked:
 
     def current_keys(self) -> Keys:
         """Its keys, by the hashes that vLLM has now. A new object, if any of those has changed."""
-        hashes, keys = self.request.block_hashes, self._keys
-        step = self._model.layout.chunk_tokens // self._model.hash_tokens
+        hashes, keys, step = self.request.block_hashes, self._keys, self._hashes_in_chunk
         known = keys.count * step
         # vLLM drops a session's last token at each new input. Hashes are chained, so one tells.
         if self.request.resumable and known and hashes[known - 1 : known] != [keys[keys.count - 1]]:

@@ -40,11 +40,12 @@ class Spills:
         self._group_ids = model.vllm_group_ids
         self._size = model.layout.chunk_tokens
         self._chunk_blocks = [self._size // group.block_tokens for group in model.layout.groups]
+        self._blocks_of_all_groups = sum(self._chunk_blocks)
         self._loaded_tokens = 0
         self._loading: dict[Tracked, int] = {}
 
     def _free_chunks(self) -> int:
-        return self._device.block_pool.get_num_free_blocks() // sum(self._chunk_blocks)
+        return self._device.block_pool.get_num_free_blocks() // self._blocks_of_all_groups
 
     def load_started(self, tracked: Tracked, tokens: int) -> None:
         self._loaded_tokens += tokens
