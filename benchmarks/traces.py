@@ -79,7 +79,7 @@ def _measure(trace: Trace, device: float, cell: tuple[str, float, int, str]) -> 
     sizes = int(device * percent), int(ram * percent)
     engine = SchedulerOnly(MODELS[model], connector, *sizes, **settings)
     hit = replay(engine, trace, queue, hints) / trace.block_tokens
-    return f"{model:<9}{ram:>6g}%{queue:>7}  {name:<18}{100 * hit / trace.prompt_blocks:>6.1f}%"
+    return f"{model:<9}{ram:>6g}%{queue:>7}  {name:<18}{100 * hit / trace.prompt_blocks:>6.2f}%"
 
 
 def main() -> None:
