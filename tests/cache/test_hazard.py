@@ -92,6 +92,17 @@ def test_it_recovers_when_the_workload_turns_round(trained):
     assert chats_among_one_offs(trained, 500, 2, **turned) > 0.9 * best
 
 
+@pytest.mark.parametrize("other_branch", [3, 30])
+def test_a_request_that_turns_off_to_a_known_branch_reuses_only_the_stem(mocker, other_branch):
+    driver, stem = Driver(100, policy="hazard"), chunks("stem", 2)
+    driver.ask(stem + chunks("other", other_branch))
+    for _ in range(2):  # The second makes one spell of the stem and this branch.
+        driver.ask(stem + chunks("last", 6))
+    closings = mocker.spy(SurvivalModel, "close")
+    driver.ask(stem + chunks("other", other_branch))
+    assert [call.args[3] for call in closings.call_args_list] == [2 / 8, 1]
+
+
 def test_one_step_values_only_some_of_many_outdated_candidates(mocker):
     driver = Driver(3000, policy="hazard")
     for number in range(3000):

@@ -121,7 +121,7 @@ class HazardPolicy(_ByValue):
 
         stretches = [list(runs) for _, runs in groupby(known, lambda run: run.note.spell.request)]
         ages = [now - runs[-1].note.spell.opened_at for runs in stretches]
-        self._close(known, seen, now)
+        self._close(known, now)
         for runs, age in zip(stretches, ages, strict=True):
             is_chain = follows_up and runs is stretches[-1]
             kind = SpellKind.CHAIN if is_chain else SpellKind.SHARED
@@ -138,8 +138,9 @@ class HazardPolicy(_ByValue):
         number = self._model.open(traits, now)
         return _Spell(traits, now, number, runs[0].start, runs[-1].end, self._requests, mean_gap)
 
-    def _close(self, known: Sequence[Run], seen: int, now: float) -> None:
-        for spell in dict.fromkeys(run.note.spell for run in known):
+    def _close(self, known: Sequence[Run], now: float) -> None:
+        # A request may turn off inside a spell, and go on in a branch that is known too.
+        for spell, seen in {run.note.spell: run.end for run in known}.items():
             share = min((seen - spell.start) / (spell.end - spell.start), 1.0)
             self._model.close(spell.number, now, share)
             if share < 1:  # The runs below the match still refer to it, as what is left.
