@@ -170,7 +170,7 @@ def test_failed_load_drops_its_blocks_but_spares_another_reader():
     assert driver.cache.pool.free_count == 2
 
 
-@pytest.mark.parametrize(("policy", "hits"), [("lru", 12801), ("arc", 12730), ("hazard", 12913)])
+@pytest.mark.parametrize(("policy", "hits"), [("lru", 12801), ("arc", 12730), ("hazard", 12867)])
 def test_hit_counts_on_a_fixed_trace(policy, hits):
     rng, driver = random.Random(0), Driver(300, policy=policy, history_chunks=5000)
     chats, total = [], 0

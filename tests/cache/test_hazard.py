@@ -39,6 +39,41 @@ def test_it_learns_which_prompts_return_and_writes_less():
     assert hazard.ram.stored_frames < lru.ram.stored_frames / 2
 
 
+def chats_with_random_pauses(driver, seed):
+    """Nothing says whether a chat will go on, or when. Returns each request's hits."""
+    rng, turns = random.Random(seed), []
+    for chat in range(400):
+        at, length = 4.0 * chat, 0
+        while not length or rng.random() < 0.7:
+            length += rng.choice([1, 3, 9])
+            turns.append((at, chunks(chat, length)))
+            at += rng.lognormvariate(3, 1.5)
+    return [driver.ask(prompt, after_s=at - driver.cache.now) for at, prompt in sorted(turns)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_a_large_cache_that_has_nothing_to_learn_loses_no_hit_of_lru(seed):
+    hazard, lru, best = (
+        chats_with_random_pauses(driver, seed)
+        for driver in (Driver(2000, policy="hazard"), Driver(2000), Driver(100_000))
+    )
+    assert sum(lru) < sum(best)
+    assert hazard == lru
+
+
+@pytest.mark.slow
+def test_it_learns_a_fixed_pause_that_is_rare_and_far_longer_than_the_usual_one():
+    driver, hits = Driver(1000, policy="hazard"), []
+    for number in range(1200):
+        for turn in (3, 4):
+            driver.ask(chunks(("chat", number), turn), after_s=0.5)
+        if number % 30 == 0:
+            driver.ask(chunks(("document", number), 30), after_s=0)
+            hits.append(driver.ask(chunks(("document", number - 300), 31), after_s=0))
+    assert hits[-10:] == [30] * 10
+
+
 @pytest.fixture
 def trained():
     driver = Driver(600, policy="hazard")

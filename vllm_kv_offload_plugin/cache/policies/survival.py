@@ -12,7 +12,17 @@ from enum import IntEnum
 import numpy as np
 from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
+from .ages import (
+    BUCKETS,
+    EDGES,
+    PRIOR_HAZARD,
+    WIDTHS,
+    Floats,
+    bucket_of,
+    fit_hazards,
+    hits_per_second,
+)
+from .overdue import Overdue
 
 
 class SpellKind(IntEnum):
@@ -33,22 +43,13 @@ FEATURE_VALUES = 24
 DUE_AT_S = 76.0
 """The age at which every expected spell is due, in the middle of a bucket."""
 
-# Two buckets for each doubling of the age, up to two days.
-_FIRST_BUCKET_S = 1 / 16
-_BUCKETS = 44
 _BAND_BUCKETS = 4
-_BANDS = _BUCKETS // _BAND_BUCKETS
-_BAND_OF = np.arange(_BUCKETS) // _BAND_BUCKETS
-_EDGES = np.concatenate([[0], _FIRST_BUCKET_S * 2 ** (np.arange(_BUCKETS) / 2)])
-_INNER_EDGES = _EDGES[1:-1].tolist()
-_WIDTHS = np.diff(_EDGES)
-# Requests come in bursts, and even the shortest stay takes room from the rest of its burst.
-_COSTS = np.concatenate([[1.0], _WIDTHS[1:]])
-# Before any evidence a spell is worth less the older it is, as in LRU.
-_PRIOR_HAZARD = 0.05 * np.minimum(_WIDTHS, 1)
-# And a hint mostly comes true within a factor of 1.7 of its time.
+_BANDS = BUCKETS // _BAND_BUCKETS
+_BAND_OF = np.arange(BUCKETS) // _BAND_BUCKETS
+_INNER_EDGES = EDGES[1:-1].tolist()
+# Before any evidence, a hint mostly comes true within a factor of 1.7 of its time.
 _PRIOR_OF_EXPECTED = np.where(
-    abs(np.log2(_EDGES[1:] / DUE_AT_S) - 0.25) < 0.75, 0.5, _PRIOR_HAZARD / 5
+    abs(np.log2(EDGES[1:] / DUE_AT_S) - 0.25) < 0.75, 0.5, PRIOR_HAZARD / 5
 )
 # A factor stays near 1 until about this many events speak against it.
 _PRIOR_EVENTS = 20
@@ -58,14 +59,10 @@ _SLICE_SPELLS = 8192
 _EMPTY_PASS_SPELLS = 1024
 
 
-def _bucket(ages: Floats) -> NDArray[np.intp]:
-    return np.searchsorted(_EDGES[1:-1], ages, side="right")
-
-
 class SurvivalModel:
     def __init__(self) -> None:
         kinds = len(SpellKind)
-        self._base = np.tile(_PRIOR_HAZARD, (kinds, 1))
+        self._base = np.tile(PRIOR_HAZARD, (kinds, 1))
         self._base[SpellKind.EXPECTED] = _PRIOR_OF_EXPECTED
         self._level = np.ones((kinds, FEATURES, FEATURE_VALUES))
         self._factor = np.ones((kinds, FEATURES, FEATURE_VALUES, _BANDS))
@@ -76,6 +73,7 @@ class SurvivalModel:
         self._pace = np.ones(_REMEMBERED_SPELLS)
         self._spells = 0
         self._known_values: dict[tuple[bytes, int], tuple[float, float]] = {}
+        self._overdue: Overdue | None = None
         self.is_fitted = False
 
     def open(self, traits: bytes, now: float, pace: float = 1.0) -> int:
@@ -100,21 +98,16 @@ class SurvivalModel:
         return known
 
     def values(self, traits: NDArray[np.int8], ages: Floats) -> tuple[Floats, Floats]:
-        """Expected hits for each second in the cache, and the age until which that holds.
-
-        A value is the best over all plans of the form "keep it until bucket k ends". Looking
-        ahead matters: a turn that has just arrived won't come back in the next seconds.
-        """
-        kinds, buckets = traits[:, 0], _bucket(ages)
+        """Expected hits for each second in the cache, and the age until which that holds."""
+        kinds, buckets = traits[:, 0], bucket_of(ages)
         factors = self._factor[kinds[:, None], np.arange(FEATURES), traits[:, 1:]].prod(axis=1)
-        hazards = self._base[kinds] * factors[:, _BAND_OF]
-        ahead = np.arange(_BUCKETS) >= buckets[:, None]
-        chances = -np.expm1(-hazards) * ahead
-        hazards_ahead = hazards * ahead
-        hits = chances * np.exp(hazards_ahead - hazards_ahead.cumsum(axis=1))
-        seconds = (hits * _COSTS / hazards).cumsum(axis=1)
-        values = (hits.cumsum(axis=1) / np.maximum(seconds, 1e-300)).max(axis=1)
-        return values, np.where(buckets < _BUCKETS - 1, _EDGES[buckets + 1], np.inf)
+        values = hits_per_second(self._base[kinds] * factors[:, _BAND_OF], buckets)
+        if self._overdue:
+            # The other kinds don't count their age from their last use, or not in real seconds.
+            values = np.where(
+                kinds <= SpellKind.SHARED, self._overdue.evened(values, buckets), values
+            )
+        return values, np.where(buckets < BUCKETS - 1, EDGES[buckets + 1], np.inf)
 
     def refit(self, now: float) -> Iterator[None]:
         """One sweep over the newest spells, in slices of a millisecond or two.
@@ -137,6 +130,8 @@ class SurvivalModel:
                 if work >= _SLICE_SPELLS:
                     work = 0
                     yield
+        of_conversations = traits[:, 0] <= SpellKind.CHAIN
+        self._overdue = Overdue(ages[of_conversations], reused[of_conversations])
         self._base, self._level, self._factor = fit
         self._known_values.clear()
         self.is_fitted = True
@@ -150,9 +145,9 @@ def _refit_kind(
     Each band has an array of its own: one for all would cost more in page faults than in sums.
     """
     base, level, factor = fit
-    last = _bucket(ages)
+    last = bucket_of(ages)
     last_band = _BAND_OF[last]
-    in_last = np.where(reused > 0, 0.5, np.clip((ages - _EDGES[last]) / _WIDTHS[last], 0, 1))
+    in_last = np.where(reused > 0, 0.5, np.clip((ages - EDGES[last]) / WIDTHS[last], 0, 1))
     columns = [features[:, feature].astype(np.intp) for feature in range(FEATURES)]
     yield
     factors = [table[columns[0]] for table in factor[0].T]
@@ -160,16 +155,16 @@ def _refit_kind(
         yield
         _scale(factors, factor[feature], columns[feature])
     yield
-    beyond = _sum_by(last, factors, _BUCKETS)[::-1].cumsum(axis=0)[::-1]
-    exposure = np.append(beyond[np.arange(1, _BUCKETS), _BAND_OF[:-1]], 0)
+    beyond = _sum_by(last, factors, BUCKETS)[::-1].cumsum(axis=0)[::-1]
+    exposure = np.append(beyond[np.arange(1, BUCKETS), _BAND_OF[:-1]], 0)
     for feature, values in enumerate(columns):
         in_last *= factor[feature][values, last_band]
-    exposure += np.bincount(last, in_last, _BUCKETS)
-    events = np.bincount(last, reused, _BUCKETS).astype(float)
+    exposure += np.bincount(last, in_last, BUCKETS)
+    events = np.bincount(last, reused, BUCKETS).astype(float)
     if kind is SpellKind.EXPECTED:
         base[:] = _PRIOR_OF_EXPECTED * (events + 1) / (exposure * _PRIOR_OF_EXPECTED + 1)
     else:
-        base[:] = _fit_base(events, exposure)
+        base[:] = fit_hazards(events, exposure)
     yield
     by_band = base[:, None] * (_BAND_OF[:, None] == np.arange(_BANDS))
     expected = factors
@@ -202,15 +197,3 @@ def _sum_by(labels: NDArray[np.intp], bands: list[Floats], count: int) -> Floats
 
 def _shrunk(events: Floats, expected: Floats) -> Floats:
     return (events + _PRIOR_EVENTS) / (expected + _PRIOR_EVENTS)
-
-
-def _fit_base(events: Floats, exposure: Floats) -> Floats:
-    """Where there is little evidence, a bucket's hazard follows the one before it."""
-    base, previous = np.empty(_BUCKETS), 1.0
-    for bucket in range(_BUCKETS):
-        # The prior counts as one event, and as less in a bucket that is too short for one.
-        weight = min(_WIDTHS[bucket], 1)
-        prior = min(_PRIOR_HAZARD[bucket], previous * weight)
-        base[bucket] = (events[bucket] + weight) / (exposure[bucket] + weight / prior)
-        previous = base[bucket] / weight
-    return base
