@@ -43,6 +43,34 @@ def test_all_is_stored_at_once_while_ram_has_room(start):
     assert cached(world, range(30)) == 30
 
 
+def is_stored_at_once(world, seed):
+    cached(world, [seed])
+    assert world.reset()
+    return bool(cached(world, [seed]))
+
+
+@can_order
+@pytest.mark.parametrize(("devices", "is_early"), [(10, False), (33, True)])
+def test_full_ram_stores_early_if_it_is_many_times_the_device(start, devices, is_early):
+    world = engine(start, ram_prompts=12 * devices)
+    cached(world, range(14 * devices))
+    assert is_stored_at_once(world, "last") == is_early
+
+
+@can_order
+@pytest.mark.parametrize(
+    ("devices", "later_prompts", "is_early"), [(10, 30, True), (10, 140, False), (4, 30, False)]
+)
+def test_large_ram_stores_early_for_one_turnover_after_a_burst(
+    start, devices, later_prompts, is_early
+):
+    world = engine(start, ram_prompts=12 * devices)
+    cached(world, range(14 * devices))
+    world.serve(ask(150, "burst", 1))
+    cached(world, range(1000, 1000 + later_prompts))
+    assert is_stored_at_once(world, "last") == is_early
+
+
 @can_order
 def test_burst_that_outruns_the_copies_loses_hits_but_holds_nobody_up(start):
     world = engine(start)

@@ -20,6 +20,8 @@ from .tree import Run
 _LARGEST_MARGIN = 0.5
 # From ordering a copy to its report, with steps in flight.
 _STEPS_TO_COPY = 3
+# From this many times the device, bursts beyond any margin lose more hits than its room adds.
+_LARGE_RAM = 8
 
 
 @dataclass(eq=False, slots=True)
@@ -42,6 +44,9 @@ class Parking:
         self._parked: dict[Parked, None] = {}
         self.chunks = 0
         self._ram_chunks = ram_chunks
+        self._is_ram_large = ram_chunks >= _LARGE_RAM * device_chunks
+        self._chunks_to_mirror = 0.0
+        """After such a burst, a large RAM stores early until it has turned over."""
         self._demanded = 0.0
         self._peaks: deque[tuple[int, float]] = deque()
         """Falling demands, each with the total demand at which it no longer counts."""
@@ -49,14 +54,14 @@ class Parking:
         """How many chunks the device should be able to hand on without losing a parked one."""
 
     @property
-    def is_device_full(self) -> bool:
-        """Until it is, RAM stores and evicts as if the device had no cache."""
+    def trusts_device(self) -> bool:
+        """Not before it is full. Until then RAM stores and evicts as if it had no cache."""
         return self._index.victims.trusts_device
 
-    def _set_device_full(self, is_full: bool) -> None:
-        if is_full != self.is_device_full:
+    def _trust_device(self, is_trusted: bool) -> None:
+        if is_trusted != self.trusts_device:
             victims = self._index.victims
-            victims.trusts_device = is_full
+            victims.trusts_device = is_trusted
             for run in chain.from_iterable(parked.tip.path() for parked in self._parked):
                 if run in victims.offered:
                     victims.offer(run)
@@ -75,6 +80,10 @@ class Parking:
         while peaks[0][1] < self._demanded:
             peaks.popleft()
         self.margin = min(peaks[0][0], self._largest_margin)
+        self._chunks_to_mirror -= computed
+        if chunks > self._largest_margin and self._is_ram_large:
+            self._chunks_to_mirror = self._ram_chunks
+            self._trust_device(False)
 
     def park(self, tip: Run, keys: Keys, context: ReqContext, cargo: Any) -> None:
         """Call it while the request still has its lease, which includes `tip`."""
@@ -116,7 +125,7 @@ class Parking:
         """The device has lost its end, to a burst or a reset. Returns its own chunks."""
         own = self._take([run for run in parked.tip.path() if run.parked is parked])
         if not self._parked:
-            self._set_device_full(False)
+            self._trust_device(False)
         return own
 
     def give_up(self) -> None:
@@ -130,7 +139,7 @@ class Parking:
         run = self._index.device_victims.choose([0], None, self._index.now)
         if run is None:
             return None
-        self._set_device_full(True)
+        self._trust_device(self._chunks_to_mirror <= 0)
         parked, branch = run.parked, [run]
         while (upper := branch[-1].parent) and upper.parked is parked and len(upper.children) == 1:
             branch.append(upper)

@@ -21,7 +21,7 @@ OnStored = Callable[[Any, int, range], None]
 """Gets the `origin` that `complete_store` was given, a group, and blocks that are now hits."""
 
 # RAM that is this many times the device loses little by holding a copy of all of it.
-_MIRRORED_FROM = 8
+_MIRRORED_FROM = 32
 # The sooner a conversation is due the more it is worth, which a client must not push without end.
 _SOONEST_S = 1.0
 _TRAFFIC_METHODS = ("lookup", "prepare_load", "complete_load", "prepare_store", "complete_store")
@@ -156,7 +156,7 @@ class Ram:
         self._queue.leave(context)
         if self.spills and (lease := self._lease_of(context)):
             self.parking.in_use(lease.tip)
-            lease.may_evict = not self.parking.is_device_full
+            lease.may_evict = not self.parking.trusts_device
         return min(sightings, key=lambda sighting: sighting.admitted)
 
     def _lease_of(self, context: ReqContext) -> Lease | None:
