@@ -9,7 +9,17 @@ from pathlib import Path
 from .engines import use_cpu_platform
 from .report import RESULTS
 
-NAMES = ("hooks", "growth", "no_hits", "pieces", "copies", "serving", "replicas", "start_up")
+NAMES = (
+    "hooks",
+    "long_queue",
+    "growth",
+    "no_hits",
+    "pieces",
+    "copies",
+    "serving",
+    "replicas",
+    "start_up",
+)
 
 
 def main() -> None:

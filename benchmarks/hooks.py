@@ -37,8 +37,7 @@ def meter_of(engine: Engine) -> Meter:
 def _measure(engine: Engine, prompts: list[list[int]], output_tokens: int) -> dict[str, float]:
     """In microseconds, until the last store has landed."""
     meter = meter_of(engine)
-    meter.totals.clear()
-    meter.by_hook.clear()
+    meter.clear()
     started = time.process_time()
     answers = engine.ask_all(prompts, output_tokens)
     core = engine.llm.llm_engine

@@ -17,13 +17,20 @@ class Meter:
         from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 
         self.totals: Counter[str] = Counter()
-        self.by_hook: Counter[str] = Counter()
+        self.calls: Counter[str] = Counter()
+        self.by_step: Counter[int] = Counter()
+        """The scheduler's time, without that for requests' arrival."""
         self._inside = False
         hooks = [n for n, f in vars(KVConnectorBase_V1).items() if inspect.isfunction(f)]
         for half, connector in halves.items():
             for name in (*hooks, "request_finished_all_groups"):
                 if not name.startswith("_"):
                     setattr(connector, name, self._timed(half, name, getattr(connector, name)))
+
+    def clear(self) -> None:
+        self.totals.clear()
+        self.calls.clear()
+        self.by_step.clear()
 
     def _timed(self, half: str, name: str, hook: Callable[..., Any]) -> Callable[..., Any]:
         def timed(*args: Any, **kwargs: Any) -> Any:
@@ -37,7 +44,9 @@ class Meter:
             elapsed = time.thread_time_ns() - started
             self._inside = False
             self.totals[half] += elapsed / 1000
-            self.by_hook[f"{half} {name}"] += elapsed / 1000
+            self.calls[name] += 1
+            if half == "scheduler" and name != "on_new_request":
+                self.by_step[self.totals["steps"]] += elapsed / 1000
             self.totals["steps"] += name == _MESSAGES[0]
             if name in _MESSAGES and result is not None:
                 self.totals["bytes"] += len(pickle.dumps(result, pickle.HIGHEST_PROTOCOL))

@@ -31,7 +31,7 @@ class _Timed:
 
     def serve(self, chats: list[int], tokens: int, answer: int, **params: Any) -> float:
         """Returns the microseconds in the connector's hooks."""
-        self.meter.totals.clear()
+        self.meter.clear()
         for chat in chats:
             self.engine.add(tokens, partial(_hash_of, chat), answer, **params)
         while self.engine.scheduler.has_requests():
