@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from safetensors.torch import save_file
+from vllm.config import MultiModalConfig
 
 from vllm_kv_offload_plugin.config import Settings
 from vllm_kv_offload_plugin.connector.vllm import internals
@@ -75,6 +76,17 @@ def test_change_gives_other_keys(change):
 )
 def test_other_shape_gives_other_keys(options):
     assert Runner().identity(**options)() not in (Runner().identity()(), None)
+
+
+def test_model_that_takes_images_has_keys_that_cover_their_processing():
+    def takes_images(**settings):
+        return lambda c, kv, r: setattr(
+            c.model_config, "multimodal_config", MultiModalConfig(**settings)
+        )
+
+    plain = Runner().identity(takes_images())()
+    assert plain == Runner().identity(takes_images())() is not None
+    assert Runner().identity(takes_images(mm_processor_kwargs={"size": 2}))() not in (plain, None)
 
 
 def test_path_and_size_of_the_cache_do_not_matter():

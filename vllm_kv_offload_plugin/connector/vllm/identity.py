@@ -24,6 +24,14 @@ _CACHE_SETTINGS = (
     "kv_sharing_fast_prefill",
     *(["sliding_window_cache_dtype"] if compat.RELEASE >= "0.36" else []),
 )
+_MEDIA_SETTINGS = (
+    "media_io_kwargs",
+    "mm_processor_kwargs",
+    "mm_encoder_attn_backend",
+    "mm_encoder_attn_dtype",
+    "video_pruning_rate",
+    "video_pruning_method",
+)
 _PARALLEL_SETTINGS = (
     "tensor_parallel_size",
     "pipeline_parallel_size",
@@ -84,7 +92,7 @@ def describe_settings(
         "vllm": compat.RELEASE,
         "model": _describe_model(vllm_config.model_config),
         "draft": draft and [speculative.method, _describe_model(draft)],
-        "multimodal": multimodal and [multimodal.compute_hash(), multimodal.mm_processor_kwargs],
+        "multimodal": multimodal and [getattr(multimodal, name) for name in _MEDIA_SETTINGS],
         "cache": [getattr(vllm_config.cache_config, name, None) for name in _CACHE_SETTINGS],
         "parallel": [getattr(vllm_config.parallel_config, name) for name in parallel],
         "layout": kv_cache_config.kv_cache_layout,
