@@ -30,11 +30,11 @@ test: $(ENV) servers $(addprefix test-,$(OTHER_RELEASES))
 
 # What depends on vLLM's release.
 test-%: .venv-%/.installed servers
-	.venv-$*/bin/$(PYTEST) tests/simulation tests/connector tests/engine/test_reload.py \
-		tests/layouts tests/cli/test_launch.py -k 'not fails_without and (not test_reload or mamba)'
+	.venv-$*/bin/$(PYTEST) tests/simulation tests/scheduler tests/worker tests/vllm \
+		tests/engine/test_reload.py tests/layouts tests/cli/test_launch.py -k 'not fails_without and (not test_reload or mamba)'
 
 quick: $(ENV)
-	$(BIN)/$(PYTEST) -m 'not engine and not slow' $(addprefix --ignore tests/,engine connector simulation layouts mooncake)
+	$(BIN)/$(PYTEST) -m 'not engine and not slow' $(addprefix --ignore tests/,engine scheduler worker vllm simulation layouts mooncake)
 
 lint: $(ENV)
 	$(BIN)/ruff check .

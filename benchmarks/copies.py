@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 from vllm_kv_offload_plugin.cli.bench import SHAPES
-from vllm_kv_offload_plugin.transfer.benchmark import CopyBench
+from vllm_kv_offload_plugin.handlers.benchmark import CopyBench
 
 from .report import print_ratios
 

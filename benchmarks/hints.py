@@ -5,7 +5,7 @@ import random
 from collections.abc import Sequence
 from typing import Any
 
-from vllm_kv_offload_plugin.cli.trace import Request
+from vllm_kv_offload_plugin.planner.trace import Request
 
 # A request continues a conversation if it contains this share of the earlier one.
 _CONTINUED_SHARE = 0.75

@@ -13,7 +13,7 @@ from torch_cpu_platform.tiny_models import write_models
 from tests.engine.harness import Engine, engine, prompt, transfer_config
 from vllm_kv_offload_plugin import cli
 from vllm_kv_offload_plugin.cli.plan import DEFAULT_STEP_TOKENS
-from vllm_kv_offload_plugin.cli.trace import Trace, read_trace
+from vllm_kv_offload_plugin.planner.trace import Trace, read_trace
 
 from .engines import (
     BLOCK_TOKENS,

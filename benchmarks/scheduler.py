@@ -23,11 +23,11 @@ from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request
 
 from tests.layouts.cases import Recipe
+from vllm_kv_offload_plugin.cache.budget import plan_pools
 from vllm_kv_offload_plugin.cli.plan import DEFAULT_STEP_TOKENS
-from vllm_kv_offload_plugin.connector import register
-from vllm_kv_offload_plugin.connector.budget import plan_pools
-from vllm_kv_offload_plugin.connector.messages import Handshake, Reports
 from vllm_kv_offload_plugin.jobs import JobEnd, Report
+from vllm_kv_offload_plugin.messages import Handshake, Reports
+from vllm_kv_offload_plugin.vllm.registration import register
 
 from . import lazy
 

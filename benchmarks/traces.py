@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tests.layouts.cases import Recipe
-from vllm_kv_offload_plugin.cli.trace import Request, Trace, read_trace
+from vllm_kv_offload_plugin.planner.trace import Request, Trace, read_trace
 
 from .hints import hints_for
 

@@ -42,7 +42,7 @@ def test_public_signatures_take_only_public_types(name):
 @pytest.mark.slow
 def test_neither_half_imports_vllm():
     code = (
-        "import sys, vllm_kv_offload_plugin.connector.scheduler.half,"
-        "vllm_kv_offload_plugin.connector.worker.startup; sys.exit('vllm' in sys.modules)"
+        "import sys, vllm_kv_offload_plugin.scheduler.half,"
+        "vllm_kv_offload_plugin.worker.startup; sys.exit('vllm' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -17,13 +17,13 @@ if TYPE_CHECKING:
     from .cache.tree import Run
     from .cache.view import CacheView
     from .config import ConfigError, Settings
-    from .connector.connector import KVOffloadConnector
-    from .connector.connector import KVOffloadConnector as OffloadingConnector
+    from .connector import KVOffloadConnector
+    from .connector import KVOffloadConnector as OffloadingConnector
+    from .handlers.handler import Copy, CopyResult, TransferHandler
+    from .handlers.pages import DevicePages
+    from .handlers.pool import HostPool
     from .spec import OffloadingSpec
     from .storage.tier import Listing, Record, Tier, TierSettings
-    from .transfer.handler import Copy, CopyResult, TransferHandler
-    from .transfer.pages import DevicePages
-    from .transfer.pool import HostPool
 
 __all__ = [
     "CacheView",
@@ -57,13 +57,13 @@ __all__ = [
 _HOMES = {
     "CacheView": ".cache.view",
     "ConfigError": ".config",
-    "Copy": ".transfer.handler",
-    "CopyResult": ".transfer.handler",
-    "DevicePages": ".transfer.pages",
-    "HostPool": ".transfer.pool",
+    "Copy": ".handlers.handler",
+    "CopyResult": ".handlers.handler",
+    "DevicePages": ".handlers.pages",
+    "HostPool": ".handlers.pool",
     "KVGroup": ".cache.groups",
     "KVLayout": ".cache.groups",
-    "KVOffloadConnector": ".connector.connector",
+    "KVOffloadConnector": ".connector",
     "Keys": ".cache.keys",
     "Kind": ".cache.groups",
     "Listing": ".storage.tier",
@@ -79,7 +79,7 @@ _HOMES = {
     "Slots": ".cache.host_cache",
     "Tier": ".storage.tier",
     "TierSettings": ".storage.tier",
-    "TransferHandler": ".transfer.handler",
+    "TransferHandler": ".handlers.handler",
 }
 
 

@@ -13,9 +13,9 @@ from .config import Settings
 from .discovery import ExtensionPoint
 
 if TYPE_CHECKING:
-    from .transfer.handler import TransferHandler
-    from .transfer.pages import DevicePages
-    from .transfer.pool import HostPool
+    from .handlers.handler import TransferHandler
+    from .handlers.pages import DevicePages
+    from .handlers.pool import HostPool
 
 
 class OffloadingSpec:
@@ -37,7 +37,7 @@ class OffloadingSpec:
 
         If this raises, or the handler fails its round trip, the plain torch one is used.
         """
-        from .transfer import handler_class_for
+        from .handlers import handler_class_for
 
         return handler_class_for(pages.device)(pages, pool)
 

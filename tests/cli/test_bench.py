@@ -7,7 +7,7 @@ import pytest
 from vllm_kv_offload_plugin.cli import main
 from vllm_kv_offload_plugin.cli.bench import SHAPES, page_shapes
 
-from .test_plan import WINDOWS, config
+from ..planner.test_plan import WINDOWS, config
 
 SMALL = ["--size", "4MiB", "--rounds", "2", "--json"]
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from vllm_kv_offload_plugin.cli import check, main
-from vllm_kv_offload_plugin.cli.ask_vllm import Vllm
+from vllm_kv_offload_plugin.planner.ask_vllm import Vllm
 
 from ..layouts.configs import CONFIGS
 from .test_check import WHOLE

@@ -19,9 +19,9 @@ from xml.etree import ElementTree
 import torch
 
 from vllm_kv_offload_plugin.cli.bench import SHAPES
-from vllm_kv_offload_plugin.transfer.benchmark import CopyBench
-from vllm_kv_offload_plugin.transfer.cuda import CudaHandler
-from vllm_kv_offload_plugin.transfer.driver import open_driver
+from vllm_kv_offload_plugin.handlers.benchmark import CopyBench
+from vllm_kv_offload_plugin.handlers.cuda import CudaHandler
+from vllm_kv_offload_plugin.handlers.driver import open_driver
 
 from .devices import IS_REAL, any_gpu
 

@@ -13,7 +13,7 @@ from unittest.mock import patch
 import torch
 from triton.runtime.interpreter import InterpretedFunction
 
-from vllm_kv_offload_plugin.transfer import cuda, gather_kernel
+from vllm_kv_offload_plugin.handlers import cuda, gather_kernel
 
 from .simulated_driver import RELEASES, Library
 

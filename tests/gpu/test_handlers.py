@@ -6,6 +6,9 @@ import threading
 import pytest
 import torch
 
+from vllm_kv_offload_plugin.handlers.cuda import CudaHandler
+from vllm_kv_offload_plugin.handlers.handler import Copy
+from vllm_kv_offload_plugin.handlers.plain import TorchHandler
 from vllm_kv_offload_plugin.testing.handlers import (
     BLOCKS,
     HandlerContract,
@@ -13,9 +16,6 @@ from vllm_kv_offload_plugin.testing.handlers import (
     layers_outermost,
     wait_for,
 )
-from vllm_kv_offload_plugin.transfer.cuda import CudaHandler
-from vllm_kv_offload_plugin.transfer.handler import Copy
-from vllm_kv_offload_plugin.transfer.plain import TorchHandler
 
 from .devices import IS_REAL, RealGpu
 

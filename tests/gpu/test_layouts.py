@@ -6,12 +6,12 @@ from functools import partial
 import pytest
 import torch
 
+from vllm_kv_offload_plugin.handlers.cuda import CudaHandler
+from vllm_kv_offload_plugin.handlers.handler import Copy
+from vllm_kv_offload_plugin.handlers.host import HostHandler
+from vllm_kv_offload_plugin.handlers.plain import TorchHandler
+from vllm_kv_offload_plugin.handlers.proof import open_proven_handler
 from vllm_kv_offload_plugin.testing.handlers import wait_for
-from vllm_kv_offload_plugin.transfer.cuda import CudaHandler
-from vllm_kv_offload_plugin.transfer.handler import Copy
-from vllm_kv_offload_plugin.transfer.host import HostHandler
-from vllm_kv_offload_plugin.transfer.plain import TorchHandler
-from vllm_kv_offload_plugin.transfer.proof import open_proven_handler
 
 from ..layouts.caches import open_cache, page_ranges
 from ..layouts.fixture import CASES

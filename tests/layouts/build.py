@@ -1,6 +1,6 @@
 """Takes a case through vLLM's own start-up, as far as the tensors that a connector is given."""
 
-from vllm_kv_offload_plugin.connector.vllm.dry_run import planning  # isort: skip
+from vllm_kv_offload_plugin.vllm.dry_run import planning  # isort: skip
 
 import copy
 import tempfile

@@ -3,10 +3,10 @@
 import torch
 
 from vllm_kv_offload_plugin.cache.frames import choose_frames
-from vllm_kv_offload_plugin.transfer.handler import Copy
-from vllm_kv_offload_plugin.transfer.pages import DevicePages
-from vllm_kv_offload_plugin.transfer.pieces import PieceMap
-from vllm_kv_offload_plugin.transfer.pool import HostPool
+from vllm_kv_offload_plugin.handlers.handler import Copy
+from vllm_kv_offload_plugin.handlers.pages import DevicePages
+from vllm_kv_offload_plugin.handlers.pieces import PieceMap
+from vllm_kv_offload_plugin.handlers.pool import HostPool
 
 from .fixture import allocate
 

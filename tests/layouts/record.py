@@ -11,7 +11,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.offloading.worker import Offlo
 from vllm.v1.kv_offload.base import GPULoadStoreSpec
 from vllm.v1.kv_offload.pointer_utils import resolve_device_pointers
 
-from vllm_kv_offload_plugin.connector.vllm import compat
+from vllm_kv_offload_plugin.vllm import compat
 
 from .cases import RELEASE, Recipe
 

@@ -5,10 +5,10 @@ from .build import build  # isort: skip
 import json
 
 from vllm_kv_offload_plugin.config import Settings
-from vllm_kv_offload_plugin.connector import register
-from vllm_kv_offload_plugin.connector.vllm.groups import describe_model
-from vllm_kv_offload_plugin.connector.vllm.tensors import find_pages, stored_regions
-from vllm_kv_offload_plugin.transfer.pages import DevicePages
+from vllm_kv_offload_plugin.handlers.pages import DevicePages
+from vllm_kv_offload_plugin.vllm.groups import describe_model
+from vllm_kv_offload_plugin.vllm.registration import register
+from vllm_kv_offload_plugin.vllm.tensors import find_pages, stored_regions
 
 from .cases import Recipe
 

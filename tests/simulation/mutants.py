@@ -11,23 +11,23 @@ from vllm_kv_offload_plugin.cache import index, lookup
 from vllm_kv_offload_plugin.cache.frames import FramePool
 from vllm_kv_offload_plugin.cache.host_cache import HostCache
 from vllm_kv_offload_plugin.cache.ram import Ram
-from vllm_kv_offload_plugin.connector.scheduler import streamed_loads, streamed_stores
-from vllm_kv_offload_plugin.connector.scheduler.device_blocks import Cached, DeviceBlocks
-from vllm_kv_offload_plugin.connector.scheduler.loads import _LoadJob
-from vllm_kv_offload_plugin.connector.scheduler.lookups import Lookups
-from vllm_kv_offload_plugin.connector.scheduler.prompt_tails import _TailJob
-from vllm_kv_offload_plugin.connector.scheduler.requests import Tracked
-from vllm_kv_offload_plugin.connector.scheduler.store_jobs import _StoreJob
-from vllm_kv_offload_plugin.connector.scheduler.stores import Stores
-from vllm_kv_offload_plugin.connector.worker.half import WorkerHalf
-from vllm_kv_offload_plugin.connector.worker.naming import Naming
-from vllm_kv_offload_plugin.connector.worker.tiers import TierWorker
 from vllm_kv_offload_plugin.jobs import JobTable
+from vllm_kv_offload_plugin.scheduler import streamed_loads, streamed_stores
+from vllm_kv_offload_plugin.scheduler.device_blocks import Cached, DeviceBlocks
+from vllm_kv_offload_plugin.scheduler.loads import _LoadJob
+from vllm_kv_offload_plugin.scheduler.lookups import Lookups
+from vllm_kv_offload_plugin.scheduler.prompt_tails import _TailJob
+from vllm_kv_offload_plugin.scheduler.requests import Tracked
+from vllm_kv_offload_plugin.scheduler.store_jobs import _StoreJob
+from vllm_kv_offload_plugin.scheduler.stores import Stores
 from vllm_kv_offload_plugin.storage.chains import Chains
 from vllm_kv_offload_plugin.storage.format import record
 from vllm_kv_offload_plugin.storage.format.pack import Pack
 from vllm_kv_offload_plugin.tiering.reads import _ReadJob
 from vllm_kv_offload_plugin.tiering.staging import Staging
+from vllm_kv_offload_plugin.worker.half import WorkerHalf
+from vllm_kv_offload_plugin.worker.naming import Naming
+from vllm_kv_offload_plugin.worker.tiers import TierWorker
 
 from .run import run_seed
 

@@ -11,13 +11,12 @@ from vllm_kv_offload_plugin.cache.parking import Parking
 from vllm_kv_offload_plugin.cache.ram import Ram
 from vllm_kv_offload_plugin.cache.tails import Tails
 from vllm_kv_offload_plugin.cache.victims import Victims
-from vllm_kv_offload_plugin.connector.scheduler import streamed_loads, streamed_stores
-from vllm_kv_offload_plugin.connector.scheduler.device_blocks import DeviceBlocks
-from vllm_kv_offload_plugin.connector.scheduler.loads import _LoadJob
-from vllm_kv_offload_plugin.connector.scheduler.lookups import Lookups
-from vllm_kv_offload_plugin.connector.scheduler.resume_points import ResumePoints
-from vllm_kv_offload_plugin.connector.scheduler.store_jobs import _StoreJob
-from vllm_kv_offload_plugin.connector.vllm import compat
+from vllm_kv_offload_plugin.scheduler import streamed_loads, streamed_stores
+from vllm_kv_offload_plugin.scheduler.device_blocks import DeviceBlocks
+from vllm_kv_offload_plugin.scheduler.loads import _LoadJob
+from vllm_kv_offload_plugin.scheduler.lookups import Lookups
+from vllm_kv_offload_plugin.scheduler.resume_points import ResumePoints
+from vllm_kv_offload_plugin.scheduler.store_jobs import _StoreJob
 from vllm_kv_offload_plugin.storage.chains import Chains
 from vllm_kv_offload_plugin.storage.format import record
 from vllm_kv_offload_plugin.storage.format.pack import Pack
@@ -28,6 +27,7 @@ from vllm_kv_offload_plugin.tiering.reads import Reads, _ReadJob
 from vllm_kv_offload_plugin.tiering.staging import Bay
 from vllm_kv_offload_plugin.tiering.write_budget import WriteBudget
 from vllm_kv_offload_plugin.tiering.writes import _WriteJob
+from vllm_kv_offload_plugin.vllm import compat
 
 # Name: (class, method, whether a call with this result and these arguments counts).
 _PROBES = {

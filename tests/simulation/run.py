@@ -4,7 +4,7 @@ import random
 
 from vllm.v1.request import RequestStatus
 
-from vllm_kv_offload_plugin.connector.vllm import compat
+from vllm_kv_offload_plugin.vllm import compat
 
 from ..cache.invariants import unresumable_runs
 from . import invariants, probes

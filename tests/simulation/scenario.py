@@ -4,7 +4,7 @@ import math
 import random
 from dataclasses import dataclass, field
 
-from vllm_kv_offload_plugin.connector.vllm import compat
+from vllm_kv_offload_plugin.vllm import compat
 
 MAX_MODEL_LEN = 160
 STEP_S = 0.01

@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from vllm_kv_offload_plugin.connector.vllm import compat
+from vllm_kv_offload_plugin.vllm import compat
 
 from .mutants import MUTANTS, catching_seed
 from .probes import RARE_PATHS

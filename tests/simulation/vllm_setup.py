@@ -17,8 +17,8 @@ from vllm.v1.core.kv_cache_utils import (
     resolve_kv_cache_block_sizes,
 )
 
-from vllm_kv_offload_plugin.connector import register
-from vllm_kv_offload_plugin.connector.vllm import compat
+from vllm_kv_offload_plugin.vllm import compat
+from vllm_kv_offload_plugin.vllm.registration import register
 
 from .scenario import LOOKUP_TIMEOUT_S, MAX_MODEL_LEN, TRANSFER_TIMEOUT_S
 

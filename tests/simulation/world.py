@@ -26,16 +26,16 @@ from vllm.v1.request import Request, RequestStatus
 from vllm.v1.worker.gpu import kv_connector as runner_hooks
 
 from vllm_kv_offload_plugin import KVOffloadConnector
-from vllm_kv_offload_plugin.connector.scheduler import requests
-from vllm_kv_offload_plugin.connector.scheduler.streamed_loads import _LastJob
-from vllm_kv_offload_plugin.connector.vllm import compat, peers, setup
-from vllm_kv_offload_plugin.connector.vllm.stats import Stats
-from vllm_kv_offload_plugin.connector.worker import half as worker
+from vllm_kv_offload_plugin.scheduler import requests
+from vllm_kv_offload_plugin.scheduler.streamed_loads import _LastJob
 from vllm_kv_offload_plugin.storage import runner
 from vllm_kv_offload_plugin.storage.adapters import AdapterFingerprints
 from vllm_kv_offload_plugin.storage.format import grid, labels
 from vllm_kv_offload_plugin.storage.format.catalog import Namespace
 from vllm_kv_offload_plugin.tiering import staging
+from vllm_kv_offload_plugin.vllm import compat, peers, setup
+from vllm_kv_offload_plugin.vllm.stats import Stats
+from vllm_kv_offload_plugin.worker import half as worker
 
 from ..subscriber import Subscriber
 from . import invariants, vllm_setup

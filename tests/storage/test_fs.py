@@ -16,11 +16,11 @@ import pytest
 
 from vllm_kv_offload_plugin import Record
 from vllm_kv_offload_plugin.config import ConfigError
-from vllm_kv_offload_plugin.connector import budget
 from vllm_kv_offload_plugin.storage import create_tiers
 from vllm_kv_offload_plugin.storage.fs import ledger, space
 from vllm_kv_offload_plugin.storage.fs.folder import Folder
 from vllm_kv_offload_plugin.testing.tiers import TierContract, open_tier, read_back, record
+from vllm_kv_offload_plugin.worker import host_memory
 
 from ..servers import wait_until
 from .requests import Prompt
@@ -303,7 +303,7 @@ def test_tmpfs_counts_as_the_hosts_memory(mocker):
 
     assert host_bytes("/dev/shm/not yet/there") == 8 * MIB
     assert host_bytes("/dev/shm/x", access_mode="read") == host_bytes("/proc/x") == 0
-    mocker.patch.object(budget, "memory_limit", return_value=(10 * MIB, "container"))
-    budget.check_host_memory(2 * MIB, 1, 1, 8 * MIB)
+    mocker.patch.object(host_memory, "memory_limit", return_value=(10 * MIB, "container"))
+    host_memory.check_host_memory(2 * MIB, 1, 1, 8 * MIB)
     with pytest.raises(ConfigError, match="tmpfs up to 8 MiB more"):
-        budget.check_host_memory(2 * MIB, 1, 2, 8 * MIB)
+        host_memory.check_host_memory(2 * MIB, 1, 2, 8 * MIB)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import distributions
 
-from .errors import UsageError
+from ..errors import UsageError
 
 # Each is a module with `EXAMPLES`, `add_arguments` and `run`.
 _COMMANDS = {

@@ -8,11 +8,11 @@ from contextlib import closing
 from statistics import median
 from typing import Any, NamedTuple
 
+from ..errors import UsageError
+from ..planner.estimated_shape import KV_DTYPES, estimate
+from ..planner.models import load_config
 from ..sizes import format_size, parse_size
 from .console import Columns, positive, table, typed
-from .errors import UsageError
-from .estimated_shape import KV_DTYPES, estimate
-from .models import load_config
 
 EXAMPLES = """
   kv-offload bench
@@ -104,7 +104,7 @@ def _announce(shape: str, through: object) -> None:
 def _copy_rows(options: argparse.Namespace, shapes: Shapes) -> Iterator[dict[str, Any]]:
     import torch
 
-    from ..transfer.benchmark import CopyBench
+    from ..handlers.benchmark import CopyBench
 
     name = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
     for shape, groups in shapes.items():

@@ -15,20 +15,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .. import preflight
+from ..cache.budget import chosen_chunk_tokens, plan_pools
 from ..cache.sizes import KVSizes
 from ..config import ConfigError, Settings
-from ..connector import preflight
-from ..connector.budget import chosen_chunk_tokens, memory_limit, plan_pools
+from ..errors import UsageError
+from ..planner.ask_vllm import Vllm
+from ..planner.models import sizes_of
 from ..sizes import format_size
 from ..storage import ignored_settings, label
 from ..storage.format import record
 from ..storage.tier import Record
-from .ask_vllm import Vllm
+from ..worker.host_memory import memory_limit
 from .config_file import connectors_in
 from .console import positive, typed
-from .errors import UsageError
 from .launch import Launch, read_launch
-from .models import sizes_of
 from .targets import Target
 
 EXAMPLES = """
@@ -130,7 +131,7 @@ def _try(name: str, check: Callable[[], str]) -> _Finding:
 
 def _check_vllm() -> str:
     try:
-        from ..connector.vllm import compat  # noqa: F401  It checks the version.
+        from ..vllm import compat  # noqa: F401  It checks the version.
     except PackageNotFoundError:
         raise UsageError("It is not installed beside this plugin. Run: pip install vllm") from None
     return f"{version('vllm')} is supported."

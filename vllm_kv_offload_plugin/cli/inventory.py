@@ -5,12 +5,12 @@ import sys
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
+from ..errors import UsageError
 from ..storage.format.labels import MODEL_BYTES, read_label
 from ..storage.s3 import S3Tier
 from ..storage.tier import Listing, Tier
 from . import targets
 from .console import progress
-from .errors import UsageError
 
 T = TypeVar("T")
 

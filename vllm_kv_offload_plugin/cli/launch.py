@@ -8,9 +8,9 @@ import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .ask_vllm import Vllm
+from ..errors import UsageError
+from ..planner.ask_vllm import Vllm
 from .config_file import is_inline, parse_config, read_source
-from .errors import UsageError
 
 _COMMAND = re.compile(r"^[^#{\n]*?\bvllm\s+serve\s(.*)", re.MULTILINE)
 _CONTINUATION = re.compile(r"\\\r?\n")

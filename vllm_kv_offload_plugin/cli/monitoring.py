@@ -7,7 +7,7 @@ from importlib.resources import files
 from pathlib import Path
 
 from .. import observe
-from .errors import UsageError
+from ..errors import UsageError
 
 EXAMPLES = """
   kv-offload monitoring monitoring

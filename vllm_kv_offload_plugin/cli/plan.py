@@ -8,21 +8,21 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..cache.budget import plan_pools
 from ..cache.host_cache import HostCache
 from ..cache.replay import Replay
 from ..cache.sizes import KVSizes
 from ..config import ConfigError, Settings
-from ..connector.budget import plan_pools
+from ..errors import UsageError
+from ..planner.ask_vllm import Vllm
+from ..planner.device import Device
+from ..planner.engine_replay import replay_hits
+from ..planner.models import sizes_of
+from ..planner.optimum import Optimum
+from ..planner.trace import TIME_UNITS, Trace, read_trace
 from ..sizes import format_size, parse_size
 from ..spec import find_policy
-from .ask_vllm import Vllm
 from .console import Columns, positive, progress, table, typed, zero_or_more
-from .device import Device
-from .engine_replay import replay_hits
-from .errors import UsageError
-from .models import sizes_of
-from .optimum import Optimum
-from .trace import TIME_UNITS, Trace, read_trace
 
 _DEFAULT_SHARES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5)
 _MOST_FRAMES = 50_000_000

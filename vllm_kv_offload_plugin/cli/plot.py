@@ -6,8 +6,8 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator, PercentFormatter
 
+from ..errors import UsageError
 from ..sizes import format_size
-from .errors import UsageError
 
 
 def draw(rows: list[dict[str, Any]], path: Path, title: str, policy: str) -> None:

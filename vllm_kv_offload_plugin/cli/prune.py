@@ -7,13 +7,13 @@ import time
 from functools import partial
 from typing import Any
 
+from ..errors import UsageError
 from ..sizes import format_size, parse_size
 from ..storage.format.catalog import DEPTH_IN_KEY
 from ..storage.format.labels import label_keys
 from ..storage.tier import Listing
 from . import inventory
 from .console import Columns, progress, table, typed
-from .errors import UsageError
 
 EXAMPLES = """
   kv-offload prune /mnt/kv --older-than 7d --dry-run

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, urlsplit
 
 from ..config import ConfigError
+from ..errors import UsageError
 from ..storage import create_tiers, label
 from ..storage.fs import FsTier
 from ..storage.fs.folder import FOLDER_NAME
 from ..storage.health import describe
 from ..storage.tier import Tier
 from .config_file import connectors_in, is_inline, read_config
-from .errors import UsageError
 
 HELP = "a root_dir, valkey://HOST, s3://BUCKET/PREFIX[?endpoint=URL], or a config with tiers"
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ..errors import UsageError
 from ..sizes import format_size
 from ..storage.encryption import secrets_of
 from ..storage.format.envelope import Secret
@@ -17,7 +18,6 @@ from ..storage.format.versions import Verdict, judge
 from ..storage.tier import Listing, Record, Tier
 from . import inventory
 from .console import Columns, progress, table
-from .errors import UsageError
 
 EXAMPLES = """
   kv-offload verify /mnt/kv

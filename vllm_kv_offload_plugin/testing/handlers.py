@@ -9,10 +9,10 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from ..transfer.handler import Copy, CopyResult, TransferHandler
-from ..transfer.pages import DevicePages
-from ..transfer.pool import HostPool
-from ..transfer.proof import open_proven_handler
+from ..handlers.handler import Copy, CopyResult, TransferHandler
+from ..handlers.pages import DevicePages
+from ..handlers.pool import HostPool
+from ..handlers.proof import open_proven_handler
 
 BLOCKS = 12
 

@@ -1,0 +1,199 @@
+import gzip
+import json
+import random
+
+import pytest
+
+from vllm_kv_offload_plugin.cli import main
+from vllm_kv_offload_plugin.planner.estimated_shape import estimate
+
+pytestmark = pytest.mark.slow
+
+LLAMA_8B = {"num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8}
+LLAMA_8B |= {"hidden_size": 4096, "torch_dtype": "bfloat16"}
+WINDOWS = {"sliding_window": 1024, "layer_types": ["sliding_attention", "full_attention"] * 16}
+MAMBA = {"layer_types": ["mamba"] * 28 + ["attention"] * 4, "mamba_expand": 2}
+MAMBA |= {"mamba_d_state": 16, "mamba_d_conv": 4}
+
+
+def line(timestamp, ids, **more):
+    row = {"timestamp": timestamp, "input_length": 512 * len(ids), "hash_ids": ids}
+    return json.dumps(row | more)
+
+
+def chat_lines():
+    rng, chats, lines = random.Random(0), [], []
+    for number in range(300):
+        if not chats or rng.random() < 0.4:
+            chats.append([0])
+        chat = rng.choice(chats[-12:])
+        chat += range(10 * number + 1, 10 * number + rng.randint(2, 6))
+        lines.append(line(1000 * number, chat))
+    return lines
+
+
+LINES = chat_lines()
+TEXT = "\n".join(LINES) + "\n"
+
+
+@pytest.fixture
+def plan(tmp_path, capsys):
+    """Returns the rows, or the error."""
+
+    def plan(content, *arguments):
+        path = tmp_path / "trace"
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        status = main(["plan", str(path), "--json", *map(str, arguments)])
+        printed = capsys.readouterr()
+        return printed.err if status else json.loads(printed.out)
+
+    return plan
+
+
+def config(folder, fields):
+    (folder / "config.json").write_text(json.dumps(LLAMA_8B | fields))
+    return str(folder)
+
+
+def test_hits_that_can_be_counted_by_hand(plan):
+    text = "\n".join(line(n, ids) for n, ids in enumerate([[1, 2], [3, 4], [1, 2], [3, 4]]))
+    rows = plan(text, "--blocks", "2,3,4", "--policy", "lru")
+    assert [row["blocks"] for row in rows] == [2, 3, 4]
+    assert [row["hit_ratio"] * 8 for row in rows] == [0, 2, 4]
+    assert rows[2]["optimum_hit_ratio"] == 0.5
+
+
+@pytest.mark.parametrize("ids", [[1, 2], [1]], ids=["listed", "left out"])
+def test_a_partial_block_counts_but_never_hits(plan, ids):
+    text = "\n".join(line(n, ids, input_length=600) for n in range(2))
+    assert plan(text, "--blocks", 9)[0]["hit_ratio"] == 0.25
+
+
+def test_default_sizes_stay_below_the_optimum(plan):
+    rows = plan(TEXT)
+    assert len(rows) == 6
+    for row in rows:
+        assert 0 < max(row["hit_ratio"], row["lru_hit_ratio"]) <= row["optimum_hit_ratio"]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        pytest.param(gzip.compress(TEXT.encode()), id="gzip"),
+        pytest.param(TEXT.encode("utf-8-sig"), id="byte-order mark"),
+        pytest.param(TEXT.encode("utf-16"), id="UTF-16"),
+        pytest.param(TEXT.replace("\n", "\r\n\r\n"), id="CRLF and blank lines"),
+        pytest.param("\n".join(reversed(LINES)), id="out of order"),
+        pytest.param(TEXT.replace("]", ".0]"), id="ids with a point"),
+        pytest.param(TEXT.replace("{", '{"user": "é", '), id="extra fields"),
+    ],
+)
+def test_a_trace_as_people_save_it(plan, content):
+    assert plan(content, "--blocks", 80) == plan(TEXT, "--blocks", 80)
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ("{", "not JSON"),
+        ("[]", "one JSON object"),
+        ('{"timestamp": 1}', "input_length is missing"),
+        (line(-1, [1]), "timestamp must be a number"),
+        (line(1, [None]), "hash_ids must be a list"),
+        (line(1, [1, 2, 3], input_length=48), "--block-tokens"),
+        (line(1, [1], kv_groups=[{"kind": "FULL"}]), "kv_groups"),
+        (line(1, [1], kv_groups=7), "kv_groups"),
+    ],
+)
+def test_a_bad_row_is_named_by_its_line(plan, row, message):
+    error = plan(f"{LINES[0]}\n\n{row}\n")
+    assert "line 3" in error
+    assert message in error
+
+
+def test_other_bad_input(plan, tmp_path):
+    assert "nothing to cache" in plan("")
+    assert "damaged" in plan(gzip.compress(TEXT.encode())[:-20])
+    assert "need --model" in plan(TEXT, "--ram", "1GiB")
+    assert "hazard" in plan(TEXT, "--policy", "hazzard")
+    assert "--blocks" in plan(TEXT, "--model", config(tmp_path, {"layer_types": ["new"]}))
+
+
+@pytest.mark.parametrize(
+    ("fields", "dtype", "token_bytes"),
+    [
+        ({}, None, 128 << 10),
+        ({}, "fp8", 64 << 10),
+        (WINDOWS, None, 64 << 10),
+        (MAMBA, None, 16 << 10),
+        ({"num_hidden_layers": 61, "kv_lora_rank": 512, "qk_rope_head_dim": 64}, None, 70_272),
+    ],
+)
+def test_estimate_for_a_config_that_names_no_architecture(fields, dtype, token_bytes):
+    assert estimate(LLAMA_8B | fields, 512, dtype, 1)[0].token_bytes == token_bytes
+
+
+@pytest.mark.parametrize(("unit", "factor"), [("s", 1e-3), ("us", 1e3), ("ns", 1e6)])
+def test_timestamps_in_another_unit(tmp_path, capsys, unit, factor):
+    def printed(lines, *arguments):
+        (tmp_path / "trace").write_text("\n".join(lines))
+        assert main(["plan", str(tmp_path / "trace"), "--blocks", "80", *arguments]) == 0
+        return capsys.readouterr()
+
+    def timed(factor):
+        rows = map(json.loads, LINES)
+        return [json.dumps(row | {"timestamp": row["timestamp"] * 12 * factor}) for row in rows]
+
+    right = printed(timed(1))
+    assert "300 requests in 0:59:48, or 0.0836 a second" in right.out and not right.err
+    assert printed(timed(factor), "--time-unit", unit) == right
+    assert "--time-unit" in printed(timed(factor)).err
+
+
+def test_recorded_sizes_stand_in_for_the_model(plan):
+    group = {"kind": "FULL", "block_tokens": 16, "span_tokens": 0, "block_bytes": 2 << 20}
+    first = json.dumps(json.loads(LINES[0]) | {"kv_groups": [group]})
+    rows = plan("\n".join([first, *LINES[1:]]), "--ram", "5GiB")
+    assert rows == [plan(TEXT, "--blocks", 80)[0] | {"bytes": 5 << 30}]
+
+
+def test_bytes_give_the_same_as_blocks(plan, tmp_path):
+    (row,) = plan(TEXT, "--model", config(tmp_path, {}), "--ram", "5GiB")
+    assert row == plan(TEXT, "--blocks", 80)[0] | {"bytes": 5 << 30}
+
+
+@pytest.mark.parametrize("fields", [{}, WINDOWS, MAMBA])
+def test_a_disk_adds_hits(plan, tmp_path, fields):
+    (row,) = plan(TEXT, "--model", config(tmp_path, fields), "--ram", "1GiB", "--disk", "200GiB")
+    assert 0 < row["hit_ratio"] < row["hit_ratio_with_disk"] < 1
+
+
+def test_table_and_plot(tmp_path, capsys):
+    (tmp_path / "trace").write_text(TEXT)
+    picture = tmp_path / "plan.png"
+    assert main(["plan", str(tmp_path / "trace"), "--blocks", "40,80", "--plot", str(picture)]) == 0
+    assert "Hits, hazard" in capsys.readouterr().out
+    assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("options", "hits"),
+    [
+        ([], 0),
+        (["--device-blocks", "0", "--queue", "0"], 0),
+        (["--device-blocks", "40", "--no-spill"], 0),
+        (["--device-blocks", "40"], 0.6),
+        (["--queue", "200"], 0.45),
+    ],
+)
+def test_device_and_queue_count(tmp_path, capsys, options, hits):
+    """Five rounds over 60 blocks, of which RAM holds 40."""
+    rows = (
+        {"timestamp": n, "input_length": 1024, "hash_ids": [2 * (n % 30), 2 * (n % 30) + 1]}
+        for n in range(150)
+    )
+    trace = tmp_path / "cycle.jsonl"
+    trace.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    main(["plan", str(trace), "--blocks", "40", "--policy", "lru", "--json", *options])
+    (row,) = json.loads(capsys.readouterr().out)
+    assert row["hit_ratio"] >= hits and bool(row["hit_ratio"]) == bool(hits)

@@ -1,0 +1,1 @@
+from ..simulation.fixtures import start  # noqa: F401

@@ -1,0 +1,67 @@
+"""What the scheduler half and the worker half tell each other."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from .cache.budget import PoolPlan
+from .handlers.handler import Copy
+from .jobs import Report
+from .storage.format.catalog import Namespace
+from .tiering.tasks import TierOrder
+
+
+@dataclass(frozen=True)
+class Handshake:
+    plan: PoolPlan
+    handler: str | None
+    worker_count: int
+    stored_chunk_bytes: int = 0
+    """With tiers: the most that a chunk of one group of full attention has in any record."""
+
+
+class LoadOrder(NamedTuple):
+    job_id: int
+    request_id: str | None
+    """The request that vLLM may go on with once it has ended."""
+    copies: list[Copy] | None
+    """None if the tokens that vLLM settled on can't be loaded: the load then fails."""
+    is_in_step: bool = False
+    """Whether it precedes this step's forward pass."""
+
+
+class StoreOrder(NamedTuple):
+    job_id: int
+    copies: list[Copy]
+
+
+@dataclass(frozen=True)
+class Orders:
+    """One step's new jobs. Every worker gets all of them, and reports on each."""
+
+    loads: Sequence[LoadOrder] = ()
+    stores: Sequence[StoreOrder] = ()
+    tier_orders: Sequence[TierOrder] = ()
+    fingerprint_job: int | None = None
+    """Workers must fingerprint their weights again before they use a tier."""
+    fingerprints: Sequence[tuple[int, Sequence[Namespace | None]]] = ()
+    """Such jobs that have ended, with what each rank has reported."""
+    only_waits: bool = False
+    """No request can run until some job has ended, so workers may wait a moment for that."""
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """Most steps have no orders, and send only this name."""
+        return "NO_ORDERS" if self is NO_ORDERS else (Orders, tuple(vars(self).values()))
+
+
+NO_ORDERS = Orders()
+POOL_JOB = -1
+"""With `async_init`, each worker reports on this, unasked, once its pool is ready."""
+
+
+@dataclass
+class Reports:
+    reports: list[Report]
+
+    def aggregate(self, other: "Reports") -> "Reports":
+        return Reports(self.reports + other.reports)

@@ -1,0 +1,1 @@
+"""Traces, the sizes of models, and replays through the code that an engine runs."""

@@ -1,0 +1,85 @@
+"""Where vLLM offers a connector no way, and we reach around its interface.
+
+`tests/vllm/test_internals.py` fails when vLLM changes under one of these.
+"""
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+from .protocols import BlockPool, Request
+
+
+def _callers(*names: str) -> Iterator[Any]:
+    """The local variables of those names in each calling frame, the nearest first."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        yield from map(frame.f_locals.get, names)
+
+
+def find_model_runner() -> Any:
+    """While the KV caches are registered: the model runner that is doing it, or None.
+
+    Stored keys cover the weights in memory, but vLLM hands a connector no reference to them.
+    """
+    return next((c for c in _callers("self", "runner") if hasattr(type(c), "get_model")), None)
+
+
+def models_of(runner: Any) -> list[Any]:
+    draft = runner.get_draft_model() if hasattr(runner, "get_draft_model") else None
+    return [runner.get_model(), *([] if draft is None else [draft])]
+
+
+def is_asked_by_multi_connector() -> bool:
+    """In a class method. `MultiConnector` passes on a config that shows no sign of itself."""
+    from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
+
+    return any(isinstance(c, type) and issubclass(c, MultiConnector) for c in _callers("cls"))
+
+
+def connectors_in_multi_connector() -> list[str]:
+    """In a class method: the names of all in the `MultiConnector` that has called it, if any."""
+    configs = (getattr(config, "kv_transfer_config", None) for config in _callers("vllm_config"))
+    return [
+        child.get("kv_connector")
+        for config in configs
+        if config and config.kv_connector == "MultiConnector"
+        for child in config.kv_connector_extra_config.get("connectors", ())
+    ]
+
+
+def outer_failure_policy(connector: object) -> str | None:
+    """In a worker: the load failure policy of a `MultiConnector` that holds `connector`."""
+    from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
+
+    if not has_kv_transfer_group() or get_kv_transfer_group() is connector:
+        return None
+    return str(get_kv_transfer_group()._kv_transfer_config.kv_load_failure_policy)
+
+
+def fail_waiting_request(request: Request, reason: str) -> None:
+    """End a waiting request with an error.
+
+    vLLM gives connectors no call for this. The one error that it takes from its waiting queue is
+    that of a grammar, so the reason is delivered as such.
+    """
+    from vllm.v1.request import RequestStatus
+    from vllm.v1.structured_output.request import StructuredOutputRequest
+
+    structured = StructuredOutputRequest(params=None)
+    structured.grammar = RuntimeError(reason)
+    request.structured_output_request = structured  # type: ignore[attr-defined]
+    request.status = RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR
+
+
+class ResetWatch:
+    """vLLM tells a connector nothing of a reset of the device alone, so we read its events."""
+
+    def __init__(self, pool: BlockPool) -> None:
+        self._pool = pool
+        self._queue = pool.kv_event_queue
+
+    def was_cleared(self) -> bool:
+        """In `take_events`, when the pool has just given up its list for a new one."""
+        taken, self._queue = self._queue, self._pool.kv_event_queue
+        return any(type(event).__name__ == "AllBlocksCleared" for event in taken)

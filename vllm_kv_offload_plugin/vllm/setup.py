@@ -1,0 +1,95 @@
+"""Reads vLLM's config, and builds each half from it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from vllm.config import VllmConfig
+from vllm.v1.kv_cache_interface import KVCacheConfig
+
+from .. import preflight
+from ..config import Settings
+from ..logs import logger
+from ..messages import Handshake
+from ..spec import OffloadingSpec
+from ..storage import create_tiers, ignored_settings
+from ..storage.tier import Tier
+from ..worker.half import WorkerHalf
+from ..worker.identity import Identity
+from ..worker.startup import Storage, start_worker
+from . import identity, peers
+from .canonical import canonical_slices
+from .model import Model
+from .reuse import why_layers_forbid_reuse
+from .tensors import find_pages, stored_regions
+
+
+def usable_tiers(config: VllmConfig, settings: Settings, *, logs: bool) -> list[Tier]:
+    tiers = create_tiers(settings.secondary_tiers)
+    if tiers and config.weight_transfer_config and not settings.weights_are_fixed:
+        if logs:
+            logger.warning(
+                "secondary_tiers are not used: with weight_transfer_config the weights may change "
+                "at any time. If they never do, set weights_are_fixed."
+            )
+        return []
+    if tiers and logs and identity.hashes_differ_between_starts(config):
+        logger.warning(
+            "No other engine, and no later start, can hit on this engine's stored KV: its prefix "
+            "hashes have a random seed. Use --prefix-caching-hash-algo sha256, or set "
+            "PYTHONHASHSEED to the same value everywhere."
+        )
+    return tiers
+
+
+def prepare_scheduler(
+    config: VllmConfig, settings: Settings, model: Model, tiers: Sequence[Tier]
+) -> None:
+    transfer_config = config.kv_transfer_config
+    for note in ignored_settings(transfer_config.kv_connector_extra_config, tiers):
+        logger.info("%s", note)
+    for name, mistake in preflight.mistakes(settings, tiers):
+        logger.warning("KV offloading, %s: %s", name, mistake)
+    if model.idle_reason:
+        logger.warning("KV offloading is off: %s.", model.idle_reason)
+    elif transfer_config.kv_load_failure_policy != "recompute":
+        transfer_config.kv_load_failure_policy = "recompute"
+        logger.info("Set kv_load_failure_policy to recompute: a failed load is only a miss.")
+
+
+def trace_path(config: VllmConfig, settings: Settings) -> Path | None:
+    if settings.record_trace is None:
+        return None
+    # Each replica has a cache of its own, and so a trace of its own.
+    replica = config.parallel_config.data_parallel_index
+    return Path(settings.record_trace + (f".dp{replica}" if replica else "")).expanduser()
+
+
+def build_worker(
+    config: VllmConfig,
+    kv_cache_config: KVCacheConfig,
+    kv_caches: Mapping[str, Any],
+    model: Model,
+    spec: OffloadingSpec,
+    tiers: Sequence[Tier],
+    clock: Callable[[], float],
+) -> tuple[WorkerHalf, Handshake] | tuple[None, None]:
+    """Without the workers' handshake, the scheduler builds no half either."""
+    if model.idle_reason:
+        return None, None
+    place = peers.find_peers(config, kv_cache_config)
+    if reason := next(
+        filter(None, place.gather(why_layers_forbid_reuse(config, kv_cache_config))), None
+    ):
+        if place.rank == 0:
+            logger.warning("KV offloading is off: %s.", reason)
+        return None, None
+    pages, storage = find_pages(model, kv_cache_config, kv_caches), None
+    if tiers:
+        regions = stored_regions(config, model, kv_cache_config, pages)
+        engine = identity.describe(config, kv_cache_config, model, pages, regions)
+        slices = None
+        if spec.settings.canonical_layout:
+            slices = canonical_slices(config, kv_cache_config, model, pages, place)
+        storage = Storage(tiers, regions, Identity(engine, place.rank), slices)
+    return start_worker(spec, pages, place, storage, clock)

@@ -1,0 +1,94 @@
+"""Claims a worker's pool, proves its handler, and opens its tiers."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from ..cache.groups import KVLayout
+from ..handlers.pages import DevicePages, places_in_block
+from ..handlers.pool import HostPool
+from ..handlers.proof import open_proven_handler
+from ..messages import Handshake
+from ..spec import OffloadingSpec
+from ..storage.format.catalog import Namespace
+from ..storage.pool_bytes import GatheredBytes, Places, PoolBytes
+from ..storage.shapes import Shape
+from ..storage.tier import Tier
+from .half import WorkerHalf
+from .naming import Naming
+from .ranks import Peers, claim_share
+from .tiers import TierWorker
+
+
+class Storage(NamedTuple):
+    tiers: Sequence[Tier]
+    regions: Sequence[Sequence[torch.Tensor]]
+    """For each group, the bytes of a block that its records hold."""
+    identify: Callable[[], Namespace | None]
+    slices: Sequence[tuple[Namespace, Places]] | None
+    """With `canonical_layout`: how a block is cut into records that fit any TP size."""
+
+
+def start_worker(
+    spec: OffloadingSpec,
+    pages: DevicePages,
+    peers: Peers,
+    storage: Storage | None,
+    clock: Callable[[], float],
+) -> tuple[WorkerHalf, Handshake]:
+    settings, layout = spec.settings, spec.layout
+    tier_bytes = sum(tier._host_bytes() for tier in storage.tiers) if storage else 0
+    share = claim_share(
+        peers, layout, pages, settings.cpu_bytes_to_use, tier_bytes, defers=settings.async_init
+    )
+    pool = share.pool
+    handler = open_proven_handler(spec.create_handler, pages, pool) if pool else None
+    tiers, chunk_bytes = None, 0
+    if storage:
+        naming, chunk_bytes = _name_records(storage, layout, pages, pool, peers)
+        groups = [group for group, size in enumerate(pages.block_bytes) if size]
+        own = storage.tiers if pool and share.stores else ()
+        tiers = TierWorker(own, layout, groups, naming, settings, clock)
+    handler_name = type(handler).__name__ if handler else None
+    return (
+        WorkerHalf(pages, share, handler, tiers, settings, clock),
+        Handshake(share.plan, handler_name, peers.total, chunk_bytes),
+    )
+
+
+def _name_records(
+    storage: Storage, layout: KVLayout, pages: DevicePages, pool: HostPool | None, peers: Peers
+) -> tuple[Naming, int]:
+    """Also returns the `chunk_bytes` of the shape that is written."""
+
+    def largest_chunk(cuts: Sequence[Places]) -> int:
+        sizes = [_largest_dense_chunk(layout, places) for places in cuts]
+        return int(max(peers.gather(max(sizes, default=0))))
+
+    def in_pool(places: Places, kind: type[PoolBytes]) -> PoolBytes | None:
+        return kind(pool.array, pool.frame_bytes, pool.block_frames, places) if pool else None
+
+    whole = [places_in_block(pages, group, parts) for group, parts in enumerate(storage.regions)]
+    written_bytes = whole_bytes = largest_chunk([whole])
+    canonical = None
+    if storage.slices is not None:
+        written_bytes = largest_chunk([places for _, places in storage.slices])
+        slices = [
+            (namespace, own)
+            for namespace, places in storage.slices
+            if (own := in_pool(places, GatheredBytes))
+        ]
+        canonical = Shape(slices, written_bytes)
+    naming = Naming(storage.identify, peers, in_pool(whole, PoolBytes), whole_bytes, canonical)
+    return naming, written_bytes
+
+
+def _largest_dense_chunk(layout: KVLayout, places: Places) -> int:
+    """In the bytes that records hold."""
+    sizes = [
+        sum(map(len, places[group.index])) * (layout.chunk_tokens // group.block_tokens)
+        for group in layout.groups
+        if not group.is_sparse
+    ]
+    return max(sizes, default=0)
