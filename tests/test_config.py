@@ -23,6 +23,9 @@ def parse(**values):
         ("64GiB", 64 << 30),
         (" 64 gib ", 64 << 30),
         ("64Gi", 64 << 30),
+        ("64G", 64 << 30),
+        ("64g", 64 * 10**9),
+        ("1.5T", 3 << 39),
         ("1.5TB", 1_500_000_000_000),
         ("0.5KiB", 512),
         ("100B", 100),
@@ -33,7 +36,7 @@ def test_sizes(value, size):
 
 
 @pytest.mark.parametrize(
-    "value", [0, -1, 0.5, True, None, "", "lots", "64G", "1,5GB", float("inf"), float("nan"), [1]]
+    "value", [0, -1, 0.5, True, None, "", "lots", "9e99", "1,5GB", float("inf"), float("nan"), [1]]
 )
 def test_bad_sizes(value):
     with pytest.raises(ConfigError, match=r'cpu_bytes_to_use: .* is not a size.*"64GiB"'):

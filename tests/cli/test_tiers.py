@@ -123,7 +123,7 @@ def test_s3_prune_keeps_what_is_used_and_takes_tails_before_heads(cli, tmp_path,
         assert copies.call_count == 7, "each pack, index and label is marked once"
         hits = []
         for packs in range(5, 0, -1):
-            cli("prune", name, "--max-bytes", packs * 46_000)
+            cli("prune", name, "--max-bytes", f"{packs * 46}kB")
             hits.append((busy.hit(), idle.hit()))
         assert hits == [(30, 20), (30, 10), (30, 0), (20, 0), (10, 0)]
 
@@ -153,6 +153,35 @@ def test_prune_by_age_and_size_takes_tails_first_and_corrects_the_ledger(cli, fo
     assert cli("ls", root)[0]["model"].startswith("org/new")
     assert tier.usage()[0] <= used - 8 * 8192
     assert (root / "kv-offload-v1/00/notes.txt").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["prune", "--max-bytes", "500"], "500 has no unit, so it would be 500 bytes"),
+        (["prune", "--max-bytes", "1.5"], "as in 1.5GiB"),
+        (["prune", "--max-bytes", "512000"], "has no unit"),
+        (["prune", "--older-than", "7"], "is not an age"),
+        (["prune", "--older-than", "6M"], "m (minutes)"),
+        (["plan", "--ram", "1GiB,64"], "64 has no unit"),
+        (["plan", "--disk", "2"], "2 has no unit"),
+        (["plan", "--token-bytes", "128"], "128 has no unit"),
+        (["bench", "--size", "256", "--tier"], "256 has no unit"),
+    ],
+)
+def test_a_number_that_lacks_its_unit_is_refused(cli, folder, capsys, arguments, message):
+    root, tier = folder
+    keys = put(tier, OLD, 3, age_days=1)
+    with pytest.raises(SystemExit, match="2"):
+        cli(*arguments, root)
+    assert message in capsys.readouterr().err and all(tier.contains(keys))
+
+
+@pytest.mark.parametrize(("bound", "kept"), [("500G", 4), (500 << 30, 4), ("100B", 0)])
+def test_prune_takes_a_unit_or_a_plain_count_of_bytes(cli, folder, bound, kept):
+    root, tier = folder
+    put(tier, OLD, 3)
+    assert cli("prune", root, "--max-bytes", bound)[0]["kept_records"] == kept
 
 
 def test_looking_changes_nothing(cli, folder, tmp_path):

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from ..errors import UsageError
 from ..planner.estimated_shape import KV_DTYPES, estimate
 from ..planner.models import load_config
-from ..sizes import format_size, parse_size
-from .console import Columns, positive, table, typed
+from ..sizes import format_size
+from .console import Columns, positive, size, table, typed
 
 EXAMPLES = """
   kv-offload bench
@@ -56,7 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--tp", type=typed(positive), default=1, help="with --model: measure one of this many ranks"
     )
     add("--device", help="default: cuda if there is a GPU, or else cpu")
-    add("--size", type=typed(parse_size), default=256 << 20, help="moved at once; default: 256MiB")
+    add("--size", type=typed(size), default=256 << 20, help="moved at once; default: 256MiB")
     add("--rounds", type=typed(positive), default=5, help="default: 5")
     add(
         "--tier",
@@ -94,7 +94,7 @@ def run(options: argparse.Namespace) -> None:
 def page_shapes(model: str, block_tokens: int, kv_dtype: str | None, tp: int) -> list[PageShape]:
     """Of each group, on one of `tp` ranks. An estimate will do here, and needs no vLLM."""
     sizes, layers = estimate(load_config(model), block_tokens, kv_dtype, tp)
-    return [PageShape(n, size // n) for n, size in zip(layers, sizes.block_bytes, strict=True)]
+    return [PageShape(n, total // n) for n, total in zip(layers, sizes.block_bytes, strict=True)]
 
 
 def _announce(shape: str, through: object) -> None:

@@ -5,6 +5,8 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from ..sizes import parse_size
+
 Columns = Mapping[str, tuple[str, Callable[[Any], str]]]
 """For each field of a row, its title and how to show it."""
 
@@ -19,6 +21,15 @@ def zero_or_more(text: str) -> int:
     if not text.strip().isdecimal():
         raise ValueError(f"{text!r} is not a whole number of 0 or more")
     return int(text)
+
+
+def size(text: str) -> int:
+    """`500` is far more often meant as gigabytes than as bytes."""
+    return parse_size(text, unit_below=1 << 20)
+
+
+def token_size(text: str) -> int:
+    return parse_size(text, unit_below=1 << 10)
 
 
 def typed(parse: Callable[[str], Any], *, is_list: bool = False) -> Callable[[str], Any]:

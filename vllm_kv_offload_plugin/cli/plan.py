@@ -20,8 +20,9 @@ from ..planner.engine_replay import replay_hits
 from ..planner.models import sizes_of
 from ..planner.optimum import Optimum
 from ..planner.trace import TIME_UNITS, Trace, read_trace
-from ..sizes import format_size, parse_size
+from ..sizes import format_size
 from ..spec import find_policy
+from . import console
 from .console import Columns, positive, progress, table, typed, zero_or_more
 
 _DEFAULT_SHARES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5)
@@ -43,16 +44,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("trace", type=Path, help="JSON lines, plain or gzipped, such as record_trace writes")
     sizes = parser.add_mutually_exclusive_group().add_argument
     sizes("--blocks", type=typed(positive, is_list=True), help="sizes in the trace's blocks")
-    sizes("--ram", type=typed(parse_size, is_list=True), help="values of cpu_bytes_to_use")
+    sizes("--ram", type=typed(console.size, is_list=True), help="values of cpu_bytes_to_use")
     add("--block-tokens", type=typed(positive), help="default: as recorded, or else 512")
     add("--time-unit", choices=TIME_UNITS, default="ms", help="of the timestamps; default: ms")
     kv = parser.add_mutually_exclusive_group().add_argument
     kv("--model", help="a folder, a config.json or a Hugging Face name; default: as recorded")
-    kv("--token-bytes", type=typed(parse_size), help="in place of --model: as an engine logs it")
-    add("--resume-point-bytes", type=typed(parse_size), help="with --token-bytes, for a hybrid")
+    kv(
+        "--token-bytes",
+        type=typed(console.token_size),
+        help="in place of --model: as an engine logs it",
+    )
+    add(
+        "--resume-point-bytes",
+        type=typed(console.token_size),
+        help="with --token-bytes, for a hybrid",
+    )
     add("--kv-cache-dtype", "--kv-dtype", dest="kv_dtype", help="with --model: as for vLLM")
     add("--tensor-parallel-size", "--tp", dest="tp", type=typed(positive), help="with --model")
-    add("--disk", type=typed(parse_size), help="add a disk tier of this size")
+    add("--disk", type=typed(console.size), help="add a disk tier of this size")
     add("--device-blocks", type=typed(zero_or_more), default=0, help="the size of vLLM's own cache")
     add(
         "--queue", type=typed(zero_or_more), default=0, help="how many requests wait; default: none"

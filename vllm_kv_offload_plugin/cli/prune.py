@@ -8,11 +8,11 @@ from functools import partial
 from typing import Any
 
 from ..errors import UsageError
-from ..sizes import format_size, parse_size
+from ..sizes import format_size
 from ..storage.format.catalog import DEPTH_IN_KEY
 from ..storage.format.labels import label_keys
 from ..storage.tier import Listing
-from . import inventory
+from . import console, inventory
 from .console import Columns, progress, table, typed
 
 EXAMPLES = """
@@ -27,13 +27,15 @@ _BATCH_RECORDS = 128
 
 def _parse_age(text: str) -> float:
     match = re.fullmatch(rf"(\d{{1,12}}(?:\.\d+)?) ?([{''.join(_UNIT_S)}])", text.strip().lower())
-    if not match:
-        raise ValueError(f"{text!r} is not an age. Give a number and s, m, h, d or w, as in 7d")
+    if not match or "M" in text:  # It may stand for months.
+        raise ValueError(
+            f"{text!r} is not an age. Give a number and s, m (minutes), h, d or w, as in 7d"
+        )
     return float(match[1]) * _UNIT_S[match[2]]
 
 
 def _parse_bound(text: str) -> int:
-    return 0 if text.strip() == "0" else parse_size(text)
+    return 0 if text.strip() == "0" else console.size(text)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
