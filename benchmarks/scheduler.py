@@ -6,6 +6,7 @@ Each connector's scheduler half runs unchanged. Its copies move nothing, and end
 from tests.layouts.build import for_scheduler  # isort: skip
 
 import copy
+import tempfile
 from array import array
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -25,8 +26,7 @@ from vllm.v1.request import Request
 from tests.layouts.cases import Recipe
 from vllm_kv_offload_plugin.cache.budget import plan_pools
 from vllm_kv_offload_plugin.cli.plan import DEFAULT_STEP_TOKENS
-from vllm_kv_offload_plugin.jobs import JobEnd, Report
-from vllm_kv_offload_plugin.messages import Handshake, Reports
+from vllm_kv_offload_plugin.planner.workers import Rates, Workers
 from vllm_kv_offload_plugin.vllm.registration import register
 
 from . import lazy
@@ -43,12 +43,10 @@ HashOf = Callable[[int], bytes]
 plan_of = cache(for_scheduler)
 
 
-def _ours_done(orders: Any) -> KVConnectorOutput:
-    reports = [Report(order.job_id, JobEnd.DONE) for order in (*orders.loads, *orders.stores)]
-    return KVConnectorOutput(
-        finished_recving={order.request_id for order in orders.loads if order.request_id},
-        kv_connector_worker_meta=Reports(reports) if reports else None,
-    )
+def disk(access_mode: str = "readwrite") -> dict[str, Any]:
+    """Settings for a tier that the stand-in workers answer for. Its folder is never opened."""
+    tier = {"type": "fs", "root_dir": tempfile.gettempdir(), "access_mode": access_mode}
+    return {"secondary_tiers": [tier]}
 
 
 def _eager_done(orders: Any) -> KVConnectorOutput:
@@ -59,7 +57,7 @@ def _eager_done(orders: Any) -> KVConnectorOutput:
     )
 
 
-_WORKERS = {OURS: _ours_done, EAGER: _eager_done, LAZY: lazy.all_done}
+_WORKERS = {EAGER: _eager_done, LAZY: lazy.all_done}
 
 
 class SchedulerOnly:
@@ -102,7 +100,7 @@ class SchedulerOnly:
         self.scheduler = Scheduler(config, kv_config, _NO_GRAMMARS, block_size, self._hash_tokens)
         self.now = 0.0
         self._ids = count()
-        self._done = _WORKERS[connector]
+        self._done = _WORKERS.get(connector, self._ours_done)
         if connector == OURS:
             self._shake_hands([group.page_size_bytes for group in groups])
 
@@ -110,7 +108,12 @@ class SchedulerOnly:
         connector = self.scheduler.connector
         connector._clock = lambda: self.now
         plan = plan_pools(self.ram_bytes, [block_bytes], connector._model.layout)
-        connector.set_xfer_handshake_metadata_pp_aware({(0, 0): Handshake(plan, None, 1)})
+        self._workers = Workers(connector._model.layout, plan, Rates())
+        connector.set_xfer_handshake_metadata_pp_aware({(0, 0): self._workers.handshake})
+
+    def _ours_done(self, orders: Any) -> KVConnectorOutput:
+        reports, loads = self._workers.take_ended(self._workers.start(orders, self.now))
+        return KVConnectorOutput(finished_recving=set(loads), kv_connector_worker_meta=reports)
 
     def add(self, tokens: int, hash_of: HashOf, output_tokens: int = 1, **params: Any) -> None:
         size = self._hash_tokens

@@ -1,10 +1,11 @@
 """Hits on a trace through vLLM's own scheduler, beside both of its connectors."""
 
-from .scheduler import EAGER, LAZY, OURS, SchedulerOnly, plan_of  # isort: skip
+from .scheduler import EAGER, LAZY, OURS, SchedulerOnly, disk, plan_of  # isort: skip
 
 import argparse
 import multiprocessing
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -31,11 +32,20 @@ class Contender(NamedTuple):
     """The share of its hints that are wrong. None for no hints."""
 
 
+# None of these should change the hits on the device and in RAM. The disk is never read.
+_DISK = disk("write")
+_QUOTAS = {"tenant_quotas": {"nobody": "256MiB"}}
+_MANAGER = {"spec_name": "AdmitsAllSpec", "spec_module_path": "benchmarks.own_manager"}
+
 CONTENDERS = {
     "eager": Contender(EAGER, {}),
     "second-sight": Contender(EAGER, {"store_threshold": 2}),
     "lazy": Contender(LAZY, {"lazy_offload": True}),
     "ours": Contender(OURS, {}),
+    "ours-disk": Contender(OURS, _DISK),
+    "ours-quotas": Contender(OURS, _QUOTAS),
+    "ours-manager": Contender(OURS, _MANAGER),
+    "ours-all-three": Contender(OURS, _DISK | _QUOTAS | _MANAGER),
     "ours-no-spill": Contender(OURS, {"spill": False}),
     "ours-hints": Contender(OURS, {}, 0),
     "ours-wrong-hints": Contender(OURS, {}, 1 / 3),
@@ -65,8 +75,8 @@ def replay(engine: SchedulerOnly, trace: Trace, queue: int, hints: Sequence[dict
 
 def ceiling(trace: Trace) -> float:
     """The hits of a cache that keeps everything, and can resume at any block."""
-    blocks = sum(len(request.blocks) for request in trace.requests)
-    return 100 * (blocks - trace.unique_blocks) / trace.prompt_blocks
+    blocks = [block for request in trace.requests for block in request.blocks]
+    return 100 * (len(blocks) - len(set(blocks))) / trace.prompt_blocks
 
 
 def _measure(trace: Trace, device: float, cell: tuple[str, float, int, str]) -> str:
@@ -86,6 +96,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trace", type=Path)
     parser.add_argument("--block-tokens", type=int)
+    parser.add_argument("--requests", type=int, help="replay only so many, with the same sizes")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=["llama"])
     parser.add_argument("--device", type=float, default=1, help="in %% of the different blocks")
     parser.add_argument("--ram", nargs="+", type=float, default=[1, 2, 4], help="likewise")
@@ -94,6 +105,7 @@ def main() -> None:
     parser.add_argument("--jobs", type=int, default=1)
     options = parser.parse_args()
     trace = read_trace(options.trace, options.block_tokens)
+    trace = replace(trace, requests=trace.requests[: options.requests])
     for model in options.models:
         plan_of(MODELS[model])  # Before the fork, so that it is done once.
     print(f"\n{options.trace.name}: at most {ceiling(trace):.1f}% of prompt blocks can hit")
