@@ -35,5 +35,5 @@ def mistakes(settings: Settings, tiers: Sequence[Tier]) -> Iterator[tuple[str, s
         if not os.path.isdir(folder):  # noqa: PTH112  Unlike pathlib, these two never raise.
             yield "record_trace", f"There is no folder {str(folder)!r}. Make it, or fix the path."
     for position, tier in enumerate(tiers):
-        if obstacle := tier._obstacle():
+        if obstacle := tier.obstacle():
             yield f"tier {label(position, tier)}", obstacle

@@ -20,9 +20,9 @@ from vllm_kv_offload_plugin.scheduler.prompt_tails import _TailJob
 from vllm_kv_offload_plugin.scheduler.requests import Tracked
 from vllm_kv_offload_plugin.scheduler.store_jobs import _StoreJob
 from vllm_kv_offload_plugin.scheduler.stores import Stores
-from vllm_kv_offload_plugin.storage.chains import Chains
 from vllm_kv_offload_plugin.storage.format import record
 from vllm_kv_offload_plugin.storage.format.pack import Pack
+from vllm_kv_offload_plugin.storage.records.chains import Chains
 from vllm_kv_offload_plugin.tiering.reads import _ReadJob
 from vllm_kv_offload_plugin.tiering.staging import Staging
 from vllm_kv_offload_plugin.worker.half import WorkerHalf

@@ -17,10 +17,10 @@ from vllm_kv_offload_plugin.scheduler.loads import _LoadJob
 from vllm_kv_offload_plugin.scheduler.lookups import Lookups
 from vllm_kv_offload_plugin.scheduler.resume_points import ResumePoints
 from vllm_kv_offload_plugin.scheduler.store_jobs import _StoreJob
-from vllm_kv_offload_plugin.storage.chains import Chains
 from vllm_kv_offload_plugin.storage.format import record
 from vllm_kv_offload_plugin.storage.format.pack import Pack
 from vllm_kv_offload_plugin.storage.health import Health
+from vllm_kv_offload_plugin.storage.records.chains import Chains
 from vllm_kv_offload_plugin.tiering.backup import _Queue
 from vllm_kv_offload_plugin.tiering.prefetch import Prefetches
 from vllm_kv_offload_plugin.tiering.reads import Reads, _ReadJob

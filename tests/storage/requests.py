@@ -10,11 +10,11 @@ import numpy as np
 from vllm_kv_offload_plugin import Tier, TierSettings
 from vllm_kv_offload_plugin.cache.groups import Kind, KVGroup, KVLayout
 from vllm_kv_offload_plugin.cache.keys import Keys
+from vllm_kv_offload_plugin.storage.access import RecordLayout, Store, TierAccess
 from vllm_kv_offload_plugin.storage.format.catalog import Catalog, Namespace
 from vllm_kv_offload_plugin.storage.format.labels import label_keys
-from vllm_kv_offload_plugin.storage.plain import PlainRecords
-from vllm_kv_offload_plugin.storage.pool_bytes import PoolBytes
-from vllm_kv_offload_plugin.storage.shapes import Shape, Store, TierAccess
+from vllm_kv_offload_plugin.storage.records.plain import PlainRecords
+from vllm_kv_offload_plugin.storage.records.pool_bytes import PoolBytes
 from vllm_kv_offload_plugin.storage.tier import Record, page_aligned
 from vllm_kv_offload_plugin.storage.work import Part, Progress, Search
 
@@ -28,7 +28,7 @@ class DictTier(Tier):
     def __init__(self, pack_bytes=None, **settings):
         super().__init__(TierSettings(type="dict", **settings))
         self.values = {}
-        self._pack_bytes = pack_bytes or self._pack_bytes
+        self.pack_bytes = pack_bytes or self.pack_bytes
 
     def contains(self, keys):
         return [key in self.values for key in keys]
@@ -64,7 +64,7 @@ class Prompt:
 
     def _access(self, pool):
         self.progress = Progress()
-        shape = Shape([(self.namespace, self._in_pool(pool))], self.size)
+        shape = RecordLayout([(self.namespace, self._in_pool(pool))], self.size)
         return TierAccess(self.store, [shape], b"", self.keys, self.progress, lambda: True)
 
     def _pool(self):

@@ -299,7 +299,7 @@ def test_file_system_without_locks_stops_the_start_with_the_fix(tmp_path, mocker
 def test_tmpfs_counts_as_the_hosts_memory(mocker):
     def host_bytes(root, **more):
         (tier,) = create_tiers([{"type": "fs", "root_dir": root, "max_bytes": "8MiB", **more}])
-        return tier._host_bytes()
+        return tier.host_bytes()
 
     assert host_bytes("/dev/shm/not yet/there") == 8 * MIB
     assert host_bytes("/dev/shm/x", access_mode="read") == host_bytes("/proc/x") == 0

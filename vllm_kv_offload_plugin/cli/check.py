@@ -178,7 +178,7 @@ def _check_connector(
     yield _Finding("settings", "ok", "All are valid.")
     yield from (_Finding("settings", "warning", note) for note in ignored_settings(values, tiers))
     pool_bytes = settings.cpu_bytes_to_use * launch.replicas
-    yield _check_memory(pool_bytes, sum(tier._host_bytes() for tier in tiers))
+    yield _check_memory(pool_bytes, sum(tier.host_bytes() for tier in tiers))
     yield from _check_pool(settings, launch, vllm)
     mistakes = dict(preflight.mistakes(settings, tiers))
     yield from (_Finding(name, "failed", mistake) for name, mistake in mistakes.items())

@@ -83,7 +83,7 @@ def _prune(options: argparse.Namespace, found: inventory.Inventory) -> dict[str,
 def _oldest(options: argparse.Namespace, found: inventory.Inventory) -> list[Listing]:
     """Tails are older than their prefixes, and a model's label goes with its last record."""
     dated: list[tuple[int, bool, Listing]] = []
-    period_ns = found.tier._use_period_s * 10**9 or 1
+    period_ns = found.tier.use_period_s * 10**9 or 1
     for model, listings in found.records.items():
         times = [listing.used_ns for listing in listings if listing.key not in label_keys(model)]
         if None in times:

@@ -1,111 +1,142 @@
-"""What one job can do with a tier, for one request's records of one namespace."""
+"""What one job can do with a tier, across all the forms in which a worker's KV may be stored.
 
-from collections.abc import Callable, Sequence
-from functools import partial
+A worker writes in one *shape*, under one secret. It also reads the shapes and secrets that earlier
+engines have used. A shape cuts a block into *slices*, each with records of its own: one for each KV
+head if the records are to fit any TP size, and otherwise just one.
+"""
 
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
+from typing import NamedTuple
+
+from ..cache.groups import KVLayout
 from ..cache.keys import Keys
-from .format.catalog import Catalog
-from .format.labels import KnownLabels
-from .packs import Packs
-from .plain import PlainRecords
-from .pool_bytes import PoolBytes
-from .probe import plain_reach, resume_points
+from .encryption import EncryptedTier, secrets_of
+from .format.catalog import Catalog, Namespace
+from .format.envelope import Secret
+from .format.labels import KnownLabels, write_label
+from .records.pool_bytes import PoolBytes
+from .records.slices import RecordAccess
 from .tier import Tier
 from .work import Holdings, Part, Progress, RecordName, Search
 
 
-class RecordAccess:
-    """Full attention is written as packs, and windows and states as plain records."""
+class RecordLayout(NamedTuple):
+    slices: Sequence[tuple[Namespace, PoolBytes]]
+    """Their namespaces differ only in the shard."""
+    chunk_bytes: int
+    """The most that a chunk of one group of full attention has in any slice of any rank."""
+    is_of_version_1: bool = False
+    """Whether only engines of format version 1 have written it."""
 
+
+class Store:
+    """One worker's view of a tier. It outlives the jobs."""
+
+    def __init__(self, tier: Tier, layout: KVLayout) -> None:
+        self.tier, self.layout = tier, layout
+        self.labels = KnownLabels(tier)
+        self.secrets: Sequence[Secret | None] = secrets_of(tier) or [None]
+
+
+class TierAccess:
     def __init__(
         self,
-        tier: Tier,
-        catalog: Catalog,
-        pool: PoolBytes,
+        store: Store,
+        shapes: Sequence[RecordLayout],
+        adapter: bytes,
+        keys: Keys,
         progress: Progress,
         go_on: Callable[[], bool],
-        labels: KnownLabels,
     ) -> None:
-        self._has_version_1 = partial(labels.has_version_1, catalog.namespace.model)
-        self._tier, self._catalog, self._progress = tier, catalog, progress
-        self._packs = Packs(tier, catalog, pool, progress, go_on)
-        self._plain = PlainRecords(tier, catalog, pool, progress, go_on)
-        # A pipeline stage may have no layer of some groups.
-        own = [group for group in catalog.layout.groups if pool.block_bytes[group.index]]
-        self._dense = [group.index for group in own if not group.is_sparse]
-        self._sparse = [group.index for group in own if group.is_sparse]
+        """The first of `shapes` is the one to write."""
+        self._store, self._shapes, self._adapter, self._keys = store, shapes, adapter, keys
+        self._progress, self._go_on = progress, go_on
+
+    def _slices(self, shape: RecordLayout, secret: Secret | None) -> list[RecordAccess]:
+        store, slices = self._store, []
+        tier = EncryptedTier(store.tier, secret) if secret else store.tier
+        for namespace, pool in shape.slices:
+            named = namespace._replace(model=_model_of(shape, secret))
+            catalog = Catalog(
+                store.layout, store.tier, shape.chunk_bytes, named, self._adapter, self._keys
+            )
+            slices.append(
+                RecordAccess(tier, catalog, pool, self._progress, self._go_on, store.labels)
+            )
+        return slices
+
+    def _written(self) -> list[RecordAccess]:
+        return self._slices(self._shapes[0], self._store.secrets[0])
+
+    def _readable(self) -> Iterator[list[RecordAccess]]:
+        """A form that has no label in the tier costs a miss nothing."""
+        yield self._written()
+        labels = self._store.labels
+        forms = [(shape, secret) for secret in self._store.secrets for shape in self._shapes]
+        for shape, secret in forms[1:]:
+            is_labelled = labels.has_version_1 if shape.is_of_version_1 else labels.has_any_version
+            if is_labelled(_model_of(shape, secret)):
+                yield self._slices(shape, secret)
 
     def probe(self, search: Search) -> Holdings:
-        dense_end = search.chunks
-        for group in self._dense if search.dense_from < dense_end else ():
-            dense_end = self._reach(group, search.dense_from, dense_end)
-        if not self._sparse:
-            return Holdings(dense_end, None)
-        points = resume_points(self._tier, self._catalog, self._sparse, search, dense_end)
-        return Holdings(dense_end, points)
-
-    def _reach(self, group: int, start: int, stop: int) -> int:
-        """Engines of both format versions may have stored stretches of one prompt."""
-        end = self._packs.reach(group, start, stop)
-        in_plain = partial(plain_reach, self._tier, self._catalog, group)
-        while end < stop and (plain := in_plain(end, stop, self._has_version_1)) > end:
-            end = self._packs.reach(group, plain, stop)
-            if end == plain:
+        found, limit = [], search.wanted.stop - 1
+        for slices in self._readable():
+            found.append(_held_by_all(slices, search))
+            if found[-1].end(limit) == limit:
                 break
-        return end
-
-    def holds(self, group: int) -> bool:
-        return group in self._dense or group in self._sparse
+        return max(found, key=lambda held: (held.end(limit), held.dense_end))
 
     def read(self, part: Part) -> None:
-        """Goes on from `progress.blocks`."""
-        if part.group in self._sparse:
-            self._plain.read(part)
-            return
-        self._packs.read(part)
-        while (before := self._progress.blocks) < len(part.blocks):
-            self._plain.read(self._as_plain(part))
-            if self._progress.blocks in (before, len(part.blocks)):
+        progress = self._progress
+        for slices in self._readable():
+            start, ends = progress.blocks, []
+            own = [records for records in slices if records.holds(part.group)]
+            try:
+                for records in own:
+                    progress.blocks = start
+                    records.read(part)
+                    ends.append(progress.blocks)
+                    if progress.blocks == start:
+                        break
+            finally:
+                if len(own) > 1:
+                    progress.blocks = min(ends) if len(ends) == len(own) else start
+            if progress.blocks == len(part.blocks):
                 return
-            self._packs.read(part)
 
-    def _as_plain(self, part: Part) -> Part:
-        """A last plain record may be short, and its name depends on where it ends."""
-        catalog, size = self._catalog, self._catalog.chunk_blocks(part.group)
-        if catalog.span == 1:
-            return part
-        start, stop = (
-            (part.blocks.start + self._progress.blocks) // size,
-            -(-part.blocks.stop // size),
-        )
-        stop = min(stop + -stop % catalog.span, catalog.chunks)
-        end = plain_reach(self._tier, catalog, part.group, start, stop, lambda: True) * size
-        return part._replace(
-            blocks=part.blocks[: max(end - part.blocks.start, 0)], extent=range(end)
-        )
-
-    def write(self, parts: Sequence[Part], used_ns: int, most_bytes: float) -> None:
+    def write(self, parts: Sequence[Part], used_ns: int, most_bytes: float = math.inf) -> None:
         """What the tier has already is marked as used, even if `most_bytes` is 0."""
-        for part in parts:
-            if part.group in self._dense and not self._packs.write(part, used_ns, most_bytes):
-                most_bytes = 0  # Nothing after a hole could be resumed.
-        self._plain.write([p for p in parts if p.group in self._sparse], used_ns, most_bytes)
+        tier, progress, slices = self._store.tier, self._progress, self._written()
+        for number, records in enumerate(slices, 1):
+            records.write(parts, used_ns, most_bytes * number / len(slices))
+        shape, secret = self._shapes[0], self._store.secrets[0]
+        if (label := shape.slices[0][0].label) and (progress.size or not progress.dropped_records):
+            write_label(tier, _model_of(shape, secret), label, used_ns)
+        progress.usage = tier.usage() if progress.size else None
 
     def forget(self) -> None:
-        for group in self._dense:
-            self._packs.forget(group)
+        """Delete the request's packs."""
+        for records in self._written():
+            records.forget()
 
-    def find_missing(self, names: Sequence[RecordName]) -> dict[int, int]:
-        catalog = self._catalog
-        plain = {n: name for n, name in enumerate(names) if name[0] in self._sparse}
-        present = (
-            self._tier.contains([catalog.key(*name) for name in plain.values()]) if plain else []
-        )
-        missing = {n: 0 for n, there in zip(plain, present, strict=True) if not there}
-        for n, (group, start, stop, keys) in enumerate(names):
-            if group in self._dense:
-                width = len(keys) // (stop - start)
-                catalog.keys = Keys.from_packed(bytes(start * width) + keys, width)
-                if (end := self._packs.cell_end(group, range(start, stop))) < stop:
-                    missing[n] = end
-        return missing
+    def find_missing(self, names: Sequence[RecordName]) -> None:
+        found = [
+            item for records in self._written() for item in records.find_missing(names).items()
+        ]
+        self._progress.missing = dict(sorted(found, reverse=True))  # The lowest end comes last.
+
+
+def _model_of(shape: RecordLayout, secret: Secret | None) -> bytes:
+    model = shape.slices[0][0].model
+    return secret.disguise(model) if secret else model
+
+
+def _held_by_all(slices: Sequence[RecordAccess], search: Search) -> Holdings:
+    found = []
+    for records in slices:
+        found.append(held := records.probe(search))
+        if held.end(search.chunks) < search.wanted.start:  # The others could only shorten it.
+            break
+    return reduce(Holdings.shared_with, found)

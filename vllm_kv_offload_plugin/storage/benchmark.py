@@ -13,11 +13,11 @@ import numpy as np
 
 from ..cache.groups import Kind, KVGroup, KVLayout
 from ..cache.keys import Keys
+from .access import RecordLayout, Store, TierAccess
 from .format.catalog import Namespace
 from .format.grid import pack_chunks
-from .pool_bytes import PoolBytes
+from .records.pool_bytes import PoolBytes
 from .runner import TierRunner
-from .shapes import Shape, Store, TierAccess
 from .tier import Tier
 from .work import READ_JOB_BYTES, Lane, Part, Progress
 
@@ -43,7 +43,7 @@ class TierBench:
         self.pool.reshape(-1, chunk_bytes)[:] = np.frombuffer(os.urandom(chunk_bytes), np.uint8)
         in_pool = PoolBytes(self.pool, chunk_bytes, [1], [[range(chunk_bytes)]])
         self._store = Store(tier, layout)
-        self._shape = Shape([(_NAMESPACE, in_pool)], chunk_bytes)
+        self._shape = RecordLayout([(_NAMESPACE, in_pool)], chunk_bytes)
         self._pack_chunks = pack_chunks(layout, tier, chunk_bytes)
         self._job_ids = count()
         self._keys = Keys()

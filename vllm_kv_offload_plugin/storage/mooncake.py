@@ -42,7 +42,7 @@ class MooncakeTier(Tier):
 
     Settings = MooncakeSettings
     settings: MooncakeSettings
-    _pack_bytes = LARGE_PACK_BYTES
+    pack_bytes = LARGE_PACK_BYTES
 
     def __init__(self, settings: MooncakeSettings) -> None:
         super().__init__(settings)
@@ -90,7 +90,7 @@ class MooncakeTier(Tier):
             if memory is not None and not self._store.unregister_buffer(memory.ctypes.data):
                 del self._registered[memory.ctypes.data]
             self._own.memory = None
-            memory = self._scratch.take(max(starts[-1], self._pack_bytes + (1 << 20)))
+            memory = self._scratch.take(max(starts[-1], self.pack_bytes + (1 << 20)))
             if code := self._store.register_buffer(memory.ctypes.data, len(memory)):
                 raise OSError(f"Mooncake refused to register a buffer, with the code {code}")
             self._own.memory = self._registered[memory.ctypes.data] = memory

@@ -50,14 +50,14 @@ class S3Settings(TierSettings):
 class S3Tier(Tier):
     Settings: ClassVar[type[TierSettings]] = S3Settings
     settings: S3Settings
-    _pack_bytes = LARGE_PACK_BYTES
+    pack_bytes = LARGE_PACK_BYTES
 
     def __init__(self, settings: S3Settings) -> None:
         super().__init__(settings)
         require_extra("s3", "boto3")
         self.record_tokens = settings.tokens_per_object
         self._lock = threading.Lock()
-        self._use_period_s = _USE_PERIOD_S
+        self.use_period_s = _USE_PERIOD_S
         self._periods: LRUCache[bytes, int] = LRUCache(_REMEMBERED_KEYS)
         """In which each object was last written, as far as we have seen."""
         self._client: Any = None
@@ -148,7 +148,7 @@ class S3Tier(Tier):
         return response
 
     def _period(self, seconds: float) -> int:
-        return int(seconds // self._use_period_s)
+        return int(seconds // self.use_period_s)
 
     def contains(self, keys: Sequence[bytes]) -> list[bool]:
         return self._lookups.map(self._exists, keys)

@@ -97,8 +97,13 @@ class Tier(ABC):
     record_tokens: int = 0
     """Where each request is costly: how many tokens a record should hold at least."""
 
-    _pack_bytes = 4 << 20
-    _use_period_s = 0
+    pack_bytes: int = 4 << 20
+    """The largest record of full attention, unless one chunk or `record_tokens` take more.
+
+    Larger records cost fewer calls. What was stored with another value misses.
+    """
+
+    use_period_s: int = 0
     """If not 0, a listing's time tells only in which such period since the epoch it was used."""
 
     def __init__(self, settings: Any) -> None:
@@ -157,12 +162,15 @@ class Tier(ABC):
         """Bytes used and allowed, if they are cheap to know. Called after writes, for metrics."""
         return None
 
-    def _host_bytes(self) -> int:
-        """How much of this host's memory it may fill."""
+    def host_bytes(self) -> int:
+        """How much of this host's memory it may fill. The start checks that there is as much."""
         return 0
 
-    def _obstacle(self) -> str | None:
-        """What this host shows to be wrong with the settings, and the fix. Contacts no server."""
+    def obstacle(self) -> str | None:
+        """What this host shows to be wrong with the settings, and the fix. Must contact no server.
+
+        An engine logs it as a warning, and `kv-offload check` reports it.
+        """
         return None
 
     def close(self) -> None:  # noqa: B027

@@ -12,7 +12,7 @@ from ..cache.keys import Keys
 from ..storage.work import Adapter, Holdings, Lane, Part, Progress, RecordName, Search
 
 if TYPE_CHECKING:
-    from ..storage.shapes import TierAccess
+    from ..storage.access import TierAccess
 
 
 class Task(ABC):

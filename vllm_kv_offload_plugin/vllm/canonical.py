@@ -11,7 +11,7 @@ from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig
 from ..handlers.pages import DevicePages, places_of_head
 from ..logs import logger
 from ..storage.format.catalog import Namespace
-from ..storage.pool_bytes import Places
+from ..storage.records.pool_bytes import Places
 from ..worker.checkpoints import UnknownWeightsError, digest_on_each_host
 from ..worker.identity import digest
 from ..worker.ranks import Peers

@@ -4,9 +4,9 @@ import hashlib
 from collections.abc import Callable, Sequence
 
 from ..logs import logger
+from ..storage.access import RecordLayout
 from ..storage.format.catalog import Namespace
-from ..storage.pool_bytes import PoolBytes
-from ..storage.shapes import Shape
+from ..storage.records.pool_bytes import PoolBytes
 from .ranks import Peers
 
 Fingerprints = Sequence[Namespace | None]
@@ -22,7 +22,7 @@ class Naming:
         peers: Peers,
         pool: PoolBytes | None,
         chunk_bytes: int,
-        canonical: Shape | None,
+        canonical: RecordLayout | None,
     ) -> None:
         """Every worker makes one at the same time. `canonical` is for the weights at start."""
         self.identify, self.rank, self.is_alone = identify, peers.rank, peers.total == 1
@@ -30,11 +30,11 @@ class Naming:
         self.at_start: Fingerprints = peers.gather(identify())
         self._replicas: Sequence[Fingerprints] = peers.gather_experts(self.at_start)
 
-    def first_shapes(self) -> list[Shape]:
+    def first_shapes(self) -> list[RecordLayout]:
         """The first is written. None at all means that no tier may be used."""
         return self._shapes([own for replica in self._replicas for own in replica], self.at_start)
 
-    def shapes_after_reset(self, fingerprints: Fingerprints) -> list[Shape]:
+    def shapes_after_reset(self, fingerprints: Fingerprints) -> list[RecordLayout]:
         if len(self._replicas) == 1:
             return self._shapes(fingerprints, fingerprints)
         if self.rank == 0:
@@ -44,16 +44,16 @@ class Naming:
             )
         return []
 
-    def _shapes(self, everyone: Fingerprints, replica: Fingerprints) -> list[Shape]:
+    def _shapes(self, everyone: Fingerprints, replica: Fingerprints) -> list[RecordLayout]:
         own, known = replica[self.rank], list(filter(None, everyone))
         if own is None or self._pool is None or len(known) < len(everyone):
             return []
         is_as_at_start = list(replica) == list(self.at_start)
         shapes = [self._canonical] if self._canonical and is_as_at_start else []
-        alone = Shape([(own, self._pool)], self._chunk_bytes)
+        alone = RecordLayout([(own, self._pool)], self._chunk_bytes)
         if len(known) == 1:
             return [*shapes, alone]
         shard = hashlib.sha256(b"%d " % self.rank + b"".join(n.shard for n in known)).digest()
-        shapes.append(Shape([(own._replace(shard=shard), self._pool)], self._chunk_bytes))
+        shapes.append(RecordLayout([(own._replace(shard=shard), self._pool)], self._chunk_bytes))
         # Version 1 named a rank's records by that rank's weights alone.
         return [*shapes, alone._replace(is_of_version_1=True)] if is_as_at_start else shapes

@@ -11,9 +11,9 @@ from ..handlers.pool import HostPool
 from ..handlers.proof import open_proven_handler
 from ..messages import Handshake
 from ..spec import OffloadingSpec
+from ..storage.access import RecordLayout
 from ..storage.format.catalog import Namespace
-from ..storage.pool_bytes import GatheredBytes, Places, PoolBytes
-from ..storage.shapes import Shape
+from ..storage.records.pool_bytes import GatheredBytes, Places, PoolBytes
 from ..storage.tier import Tier
 from .half import WorkerHalf
 from .naming import Naming
@@ -38,7 +38,7 @@ def start_worker(
     clock: Callable[[], float],
 ) -> tuple[WorkerHalf, Handshake]:
     settings, layout = spec.settings, spec.layout
-    tier_bytes = sum(tier._host_bytes() for tier in storage.tiers) if storage else 0
+    tier_bytes = sum(tier.host_bytes() for tier in storage.tiers) if storage else 0
     share = claim_share(
         peers, layout, pages, settings.cpu_bytes_to_use, tier_bytes, defers=settings.async_init
     )
@@ -79,7 +79,7 @@ def _name_records(
             for namespace, places in storage.slices
             if (own := in_pool(places, GatheredBytes))
         ]
-        canonical = Shape(slices, written_bytes)
+        canonical = RecordLayout(slices, written_bytes)
     naming = Naming(storage.identify, peers, in_pool(whole, PoolBytes), whole_bytes, canonical)
     return naming, written_bytes
 

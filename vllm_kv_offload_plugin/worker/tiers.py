@@ -8,9 +8,9 @@ from ..cache.groups import KVLayout
 from ..config import Settings
 from ..jobs import JobEnd, Report
 from ..messages import Orders
+from ..storage.access import RecordLayout, Store, TierAccess
 from ..storage.adapters import AdapterFingerprints
 from ..storage.runner import Ending, TierRunner
-from ..storage.shapes import Shape, Store, TierAccess
 from ..storage.tier import Tier
 from ..storage.work import Holdings, Lane, Progress
 from ..tiering.tasks import TierDetail, TierOrder
@@ -86,7 +86,7 @@ class TierWorker:
     def _run(
         self,
         order: TierOrder,
-        shapes: Sequence[Shape],
+        shapes: Sequence[RecordLayout],
         progress: Progress,
         go_on: Callable[[], bool],
     ) -> Holdings | None:

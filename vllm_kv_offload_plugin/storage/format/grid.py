@@ -14,7 +14,7 @@ def span_chunks(layout: KVLayout, tier: Tier) -> int:
 
 def pack_chunks(layout: KVLayout, tier: Tier, chunk_bytes: int) -> int:
     """In a full pack. This is part of the format: with another number, stored packs would miss."""
-    return max(chunks_in(tier._pack_bytes, max(chunk_bytes, 1)), span_chunks(layout, tier))
+    return max(chunks_in(tier.pack_bytes, max(chunk_bytes, 1)), span_chunks(layout, tier))
 
 
 def record_blocks_of(extent: range, wanted: range, step: int) -> Iterator[range]:

@@ -48,7 +48,7 @@ class FsSettings(TierSettings):
 class FsTier(Tier):
     Settings = FsSettings
     settings: FsSettings
-    _pack_bytes = LARGE_PACK_BYTES
+    pack_bytes = LARGE_PACK_BYTES
 
     def __init__(self, settings: FsSettings) -> None:
         super().__init__(settings)
@@ -104,7 +104,7 @@ class FsTier(Tier):
         )
         return bound
 
-    def _host_bytes(self) -> int:
+    def host_bytes(self) -> int:
         if not (self.settings.writes and self._folder.is_in_memory()):
             return 0
         volume = self._volume_bytes()
@@ -114,7 +114,7 @@ class FsTier(Tier):
         nearest = next(path for path in self._folder.path.parents if os.path.exists(path))
         return shutil.disk_usage(nearest).total or sys.maxsize  # ramfs has no size.
 
-    def _obstacle(self) -> str | None:
+    def obstacle(self) -> str | None:
         root, bound = self.settings.root_dir, self.settings.max_bytes
         if not self.settings.writes:
             if os.path.isdir(self._folder.path.parent):

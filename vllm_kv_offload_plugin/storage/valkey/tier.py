@@ -52,7 +52,7 @@ class ValkeySettings(TierSettings):
 class ValkeyTier(Tier):
     Settings = ValkeySettings
     settings: ValkeySettings
-    _pack_bytes = LARGE_PACK_BYTES
+    pack_bytes = LARGE_PACK_BYTES
 
     def __init__(self, settings: ValkeySettings) -> None:
         super().__init__(settings)

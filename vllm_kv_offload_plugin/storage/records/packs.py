@@ -1,11 +1,11 @@
 """Moves the KV of full attention as packs, which are records of format version 2."""
 
+from ..format import index
+from ..format.pack import Pack
+from ..tier import Record, page_aligned
+from ..work import Part
 from .chains import Chains, Link
-from .format import index
-from .format.pack import Pack
 from .mover import stamp
-from .tier import Record, page_aligned
-from .work import Part
 
 
 class Packs(Chains):

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from .tier import Buffer, page_aligned
-from .work import Part
+from ..tier import Buffer, page_aligned
+from ..work import Part
 
 Places = Sequence[Sequence[range]]
 """For each group, the stretches of a block's bytes that records hold, in their order there."""

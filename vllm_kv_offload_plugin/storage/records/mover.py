@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from .format.catalog import Catalog
+from ..format.catalog import Catalog
+from ..tier import Tier
+from ..work import Progress
 from .pool_bytes import PoolBytes
-from .tier import Tier
-from .work import Progress
 
 
 @dataclass

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from .format import record
-from .format.catalog import Entry
+from ..format import record
+from ..format.catalog import Entry
+from ..tier import Record
+from ..work import Part
 from .mover import Mover, stamp
-from .tier import Record
-from .work import Part
 
 _BATCH_BYTES = 16 << 20
 _BATCH_RECORDS = 256

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice
 
-from .format.catalog import Catalog
-from .tier import Tier
-from .work import Search
+from ..format.catalog import Catalog
+from ..tier import Tier
+from ..work import Search
 
 _SEARCH_WIDTH = 16
 # How far below the end of the attention KV to look for a window or state, in chunks.

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .format import index
+from ..format import index
+from ..tier import Record
 from .mover import Mover
 from .probe import last_present
-from .tier import Record
 
 
 class Link(NamedTuple):
