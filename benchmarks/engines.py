@@ -31,7 +31,7 @@ def built_in(**settings: Any) -> dict[str, Any]:
 def lazy(**settings: Any) -> dict[str, Any]:
     """The config of vLLM's other connector. It moves no bytes here, so its tokens are wrong."""
     where = {"kv_connector": "WithoutCopies", "kv_connector_module_path": "benchmarks.lazy"}
-    return transfer_config(lazy_offload=True, **settings) | where
+    return transfer_config(**{"lazy_offload": True} | settings) | where
 
 
 def both(**settings: Any) -> dict[str, dict[str, Any]]:

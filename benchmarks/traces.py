@@ -1,6 +1,6 @@
 """Hits on a trace through vLLM's own scheduler, beside both of its connectors."""
 
-from .scheduler import EAGER, LAZY, OURS, SchedulerOnly, disk, plan_of  # isort: skip
+from .scheduler import EAGER, LAZY, MODELS, OURS, SchedulerOnly, disk, plan_of, prefix_hash  # isort: skip
 
 import argparse
 import multiprocessing
@@ -11,18 +11,9 @@ from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tests.layouts.cases import Recipe
-from vllm_kv_offload_plugin.planner.trace import Request, Trace, read_trace
+from vllm_kv_offload_plugin.planner.trace import Trace, read_trace
 
 from .hints import hints_for
-
-# Large blocks keep a replay short, and are no larger than a window.
-MODELS = {
-    "llama": Recipe("llama-3.1-8b", block_size=512),
-    "qwen3.5": Recipe("qwen3.5-27b"),
-    "gpt-oss": Recipe("gpt-oss-120b", block_size=128),
-    "gemma": Recipe("gemma-3-27b", block_size=512),
-}
 
 
 class Contender(NamedTuple):
@@ -52,13 +43,6 @@ CONTENDERS = {
 }
 
 
-def _hash_of(request: Request, number: int, block_tokens: int, tokens: int) -> bytes:
-    """Text beyond the trace's last full block is the request's own."""
-    position = (tokens - 1) // block_tokens
-    text = request.blocks[position] if position < len(request.blocks) else -1 - number
-    return b"%16d%16d" % (text, tokens)
-
-
 def replay(engine: SchedulerOnly, trace: Trace, queue: int, hints: Sequence[dict[str, Any]]) -> int:
     """Returns the tokens that hit. So many later requests wait while one runs."""
     requests, size = trace.requests, trace.block_tokens
@@ -66,7 +50,7 @@ def replay(engine: SchedulerOnly, trace: Trace, queue: int, hints: Sequence[dict
     for number, (request, hint) in enumerate(zip(requests, hints, strict=True)):
         # The last token is always computed, and must not cost a block that could hit.
         tokens = max(request.tokens, len(request.blocks) * size + 1)
-        engine.add(tokens, partial(_hash_of, request, number, size), **hint)
+        engine.add(tokens, partial(prefix_hash, request.blocks, number, size), **hint)
         while unfinished() > queue * (number + 1 < len(requests)):
             engine.now = requests[number + 1 - unfinished()].seconds
             hit += engine.step()

@@ -11,7 +11,7 @@ from ..cache.groups import KVGroup, KVLayout
 from ..cache.keys import Keys
 from ..jobs import JobEnd, Report
 from ..messages import Handshake, Orders, Reports
-from ..storage.work import Holdings, Part, Progress, Search
+from ..storage.work import Holdings, Lane, Part, Progress, Search
 from ..tiering.tasks import Probe, Read, TierDetail, TierOrder, Write
 
 _POINTS_REPORTED = 2
@@ -126,7 +126,8 @@ class Workers:
         self.handshake = Handshake(plan, None, 1, max(chunk_bytes, default=0))
         self._disk = Disk(layout, self._block_bytes, disk_bytes)
         self._loads, self._stores = Channel(rates.copy), Channel(rates.copy)
-        self._reads, self._writes = Channel(rates.read), Channel(rates.write)
+        lanes = {Lane.PROBE: math.inf, Lane.READ: rates.read, Lane.WRITE: rates.write}
+        self._lanes = {lane: Channel(rate) for lane, rate in lanes.items()}
         self._jobs: list[tuple[float, Report, str | None]] = []
 
     def start(self, orders: Orders, now: float, forward_s: float = 0) -> float:
@@ -140,25 +141,24 @@ class Workers:
             end = self._add(job_id, self._loads, size, now, request_id)
             step_end = end + forward_s if is_in_step else step_end
         for order in orders.tier_orders:
-            self._ask_disk(order, now)
+            detail, lane = self._ask_disk(order), self._lanes[order.task.lane]
+            self._add(order.job_id, lane, detail.progress.size, now, detail=detail)
         for job_id, copies in orders.stores:
             size = sum(len(copy.block_ids) * self._block_bytes[copy.group] for copy in copies)
             self._add(job_id, self._stores, size, step_end)
         return step_end
 
-    def _ask_disk(self, order: TierOrder, now: float) -> None:
+    def _ask_disk(self, order: TierOrder) -> TierDetail:
         """A job takes effect at once. Only its report waits."""
-        channel, progress, holdings = Channel(math.inf), Progress(), None
+        progress, holdings = Progress(), None
         match order.task:
             case Probe(search=search):
                 holdings = self._disk.probe(search, order.keys)
             case Read(part=part):
-                channel, progress = self._reads, self._disk.read(part, order.keys)
+                progress = self._disk.read(part, order.keys)
             case Write(parts=parts, most_bytes=most):
                 progress = self._disk.write(parts, order.keys, most)
-                channel = self._writes
-        detail = TierDetail(progress, holdings, is_up=True)
-        self._add(order.job_id, channel, progress.size, now, detail=detail)
+        return TierDetail(progress, holdings, is_up=True)
 
     def _add(
         self,
