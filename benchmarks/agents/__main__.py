@@ -54,6 +54,7 @@ def _arguments() -> argparse.Namespace:
     add("--open", type=float, metavar="SHARE", help="no agents: requests for this share of the GPU")
     add("--count", type=int, help="default: 96 conversations, or with --open 2,000 requests")
     add("--skip", type=int, default=0, help="leave out the first so many")
+    add("--shuffle", type=int, metavar="SEED", help="take the conversations in another order")
     add("--no-repeats", action="store_true", help="give each prompt text of its own")
     add("--ram", nargs="+", type=float, default=[1], help="in millions of tokens")
     add("--models", nargs="+", choices=["full", "gpt-oss", "qwen3.5"], default=["full"])
@@ -94,9 +95,8 @@ def _traffic(options: argparse.Namespace, agents: int) -> traffic.Traffic:
         result = traffic.open_loop(chosen, options.open)
     else:
         talks = traffic.read_conversations(file) if file else traffic.generate_conversations()
-        result = traffic.closed_loop(
-            list(islice(talks, skip, skip + (options.count or 96))), agents
-        )
+        first = list(islice(talks, skip, skip + (options.count or 96)))
+        result = traffic.closed_loop(first, agents, options.shuffle)
     return traffic.without_repeats(result) if options.no_repeats else result
 
 

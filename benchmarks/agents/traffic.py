@@ -13,7 +13,7 @@ from . import gpu
 BLOCK_TOKENS = 512
 _LONGEST_PAUSE_S = 60
 _START_GAP_S = 2
-LONGEST_PROMPT = 200_000
+_LONGEST_PROMPT = 200_000
 
 
 class Turn(NamedTuple):
@@ -59,7 +59,7 @@ def generate_conversations() -> Iterator[Conversation]:
     while True:
         tokens, blocks, turns = rng.randint(10_000, 140_000), [], []
         for _ in range(min(rng.randint(10, 70), 30)):
-            if tokens > LONGEST_PROMPT or rng.random() < 0.01:
+            if tokens > _LONGEST_PROMPT or rng.random() < 0.01:
                 tokens, blocks = rng.randint(15_000, 40_000), blocks[:16]
             blocks = [*blocks, *islice(ids, tokens // BLOCK_TOKENS - len(blocks))]
             pause_s = min(rng.lognormvariate(2.6, 1.3), _LONGEST_PAUSE_S)
@@ -80,10 +80,12 @@ def generate_requests() -> Iterator[tuple[float, Turn]]:
         turns += () if turns else next(conversations)
 
 
-def closed_loop(conversations: Sequence[Conversation], agents: int) -> Traffic:
-    return Traffic(
-        [n * _START_GAP_S for n in range(min(agents, len(conversations)))], conversations
-    )
+def closed_loop(conversations: Sequence[Conversation], agents: int, seed: int | None) -> Traffic:
+    """From the last to the first, or shuffled. The order decides how long the last agents take."""
+    order = [*reversed(conversations)]
+    if seed is not None:
+        random.Random(seed).shuffle(order)
+    return Traffic([n * _START_GAP_S for n in range(min(agents, len(order)))], order)
 
 
 def open_loop(requests: Sequence[tuple[float, Turn]], share: float) -> Traffic:
