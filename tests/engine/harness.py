@@ -5,8 +5,6 @@ import os
 import random
 import re
 import signal
-import subprocess
-import sys
 import zlib
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -18,6 +16,7 @@ import psutil
 import pytest
 
 from ..servers import free_port, wait_until
+from .forks import FORKS, run_vllm
 
 BLOCK_TOKENS = {"full": 32, "swa": 32, "mamba": 64}  # vLLM grows a block to hold a Mamba state.
 LENGTHS = (383, 384, 385, 700, 1025)
@@ -166,8 +165,11 @@ class Engine:
 
 
 @contextmanager
-def engine(model, config=None, **args):
-    """With `config=False` it has no connector."""
+def engine(model, config=None, fresh=False, **args):
+    """With `config=False` it has no connector.
+
+    A `fresh` one spawns new interpreters, so no state of Python's is as in another engine.
+    """
     from vllm import LLM
 
     config = transfer_config() if config is None else config or None
@@ -175,6 +177,8 @@ def engine(model, config=None, **args):
     with pytest.MonkeyPatch.context() as patch:
         if args.get("async_scheduling"):
             patch.setenv("TORCH_CPU_PLATFORM_ASYNC", "1")
+        if not fresh:
+            patch.setattr("vllm.v1.engine.utils.get_mp_context", lambda: FORKS)
         llm = LLM(str(model), kv_transfer_config=config, disable_log_stats=False, **args)
     try:
         yield Engine(llm)
@@ -223,28 +227,26 @@ class Server:
 
 
 @contextmanager
-def server(model, config, log, **args):
+def server(model, config, log, fresh=False, **args):
     """`vllm serve`. It ends by SIGKILL."""
     port = free_port()
-    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model)]
+    command = ["serve", str(model)]
     command += ["--host", "127.0.0.1", "--port", str(port), "--enable-prompt-tokens-details"]
     command += ["--kv-transfer-config", json.dumps(config)]
     for name, value in (_ENGINE_ARGS | args).items():
         flag = "--" + name.replace("_", "-")
         command += [] if value is None else [flag] if value is True else [flag, str(value)]
-    env = os.environ | {
+    env = {
         "VLLM_SERVER_DEV_MODE": "1",
         "VLLM_LOG_STATS_INTERVAL": "1",
         "PYTHONPATH": os.pathsep.join(map(str, [_ROOT, _ROOT / "examples/cpu-platform"])),
     }
-    with log.open("w") as output:
-        process = subprocess.Popen(
-            command, env=env, stdout=output, stderr=output, start_new_session=True
-        )
+    process = FORKS.Process(target=run_vllm, args=(command, env, log, fresh))
+    process.start()
     running = Server(port, log)
 
     def is_up():
-        assert process.poll() is None, log.read_text()[-6000:]
+        assert process.is_alive(), log.read_text()[-6000:]
         with suppress(URLError, ConnectionError), urlopen(running.url + "/health", timeout=5):
             return True
         return False
@@ -255,4 +257,4 @@ def server(model, config, log, **args):
     finally:
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+        process.join()

@@ -19,7 +19,7 @@ def servers(models, tmp_path_factory):
         patch.setenv("KV_OFFLOAD_KEY", key)
         with (
             server(models / "full", config, folder / "prefill.log", tensor_parallel_size=2) as one,
-            server(models / "full", config, folder / "decode.log") as other,
+            server(models / "full", config, folder / "decode.log", fresh=True) as other,
         ):
             yield one, other
             assert key not in one.log.read_text() + other.log.read_text()

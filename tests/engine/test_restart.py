@@ -20,7 +20,7 @@ def test_hybrid_reloads_after_sigkill(models, tmp_path, kind, tp):
         cold = first.ask(tokens).tokens
         time.sleep(1)
         first.kill()
-    with engine(models / kind, config, tensor_parallel_size=tp) as second:
+    with engine(models / kind, config, fresh=True, tensor_parallel_size=tp) as second:
         second.llm.collective_rpc("overwrite_kv_cache")
         assert second.ask(tokens) == (cold, last_usable(700, BLOCK_TOKENS[kind]))
         assert second.ask(chat) == (cold_chat, last_usable(384, BLOCK_TOKENS[kind]))

@@ -62,7 +62,8 @@ class TestSameWeightsAtAnotherPath:
     @pytest.fixture(scope="class")
     @classmethod
     def llm(cls, shared, models):
-        with engine(models / "full", shared.config, kv_cache_memory_bytes=12 << 20) as second:
+        smaller = {"kv_cache_memory_bytes": 12 << 20}
+        with engine(models / "full", shared.config, fresh=True, **smaller) as second:
             second.llm.collective_rpc("overwrite_kv_cache")
             yield second
 
