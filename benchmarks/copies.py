@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from vllm_kv_offload_plugin.cli.bench import SHAPES
+from vllm_kv_offload_plugin.admin.bench import TYPICAL_MODELS
 from vllm_kv_offload_plugin.handlers.benchmark import CopyBench
 
 from .report import print_ratios
@@ -13,7 +13,7 @@ from .report import print_ratios
 def run(folder: Path) -> None:
     devices = [torch.device("cpu"), *([torch.device("cuda", 0)] * torch.cuda.is_available())]
     for device in devices:
-        for shape, groups in SHAPES.items():
+        for shape, groups in TYPICAL_MODELS.items():
             bench = CopyBench(groups, 512 << 20, device)
             for name, unit, ours, limit in bench.compare(rounds=9):
                 title = f"Copies on {device.type}, {shape}, {name}"

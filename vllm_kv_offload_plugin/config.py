@@ -7,10 +7,11 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from . import migration
+from .errors import UsageError
 from .sizes import parse_size
 
 
-class ConfigError(ValueError):
+class ConfigError(UsageError, ValueError):
     """A setting that stops the start. The message names the cause and the fix."""
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from vllm_kv_offload_plugin.admin import checks
 from vllm_kv_offload_plugin.cli import check, main
 from vllm_kv_offload_plugin.planner.ask_vllm import Vllm
 
@@ -57,12 +58,10 @@ def checked(capsys):
         ("serve.yaml", YAML),
         ("serve.yml", "\ufeff" + YAML.replace("\n", "\r\n")),
         ("serve.txt", YAML),
-        (
-            "serve.sh",
-            f"#!/bin/sh\n# vllm serve old\nX=1 vllm serve llama \\\n {FLAG} &\nwait\n",
-        ),
-        ("windows.sh", f"vllm serve llama \\\r\n  {FLAG}  # The cache.\r\necho done\r\n"),
-        ("lines.sh", f"vllm serve llama --kv-transfer-config '{json.dumps(WHOLE, indent=1)}' >log"),
+        ("serve.sh", f"#!/bin/sh\n# vllm serve old\nvllm serve llama \\\n {FLAG}\n"),
+        ("batch", f'vllm run-batch -i in.jsonl -o "out 1.jsonl" --model llama {FLAG}'),
+        ("windows.sh", f"vllm serve llama \\\r\n  {FLAG}  # The cache.\r\n"),
+        ("lines.sh", f"vllm serve llama --kv-transfer-config '{json.dumps(WHOLE, indent=1)}'"),
     ],
 )
 def test_file(checked, tmp_path, name, content):
@@ -75,7 +74,7 @@ def test_file(checked, tmp_path, name, content):
     ("content", "status", "message"),
     [
         (YAML.replace("model: llama\n", ""), 0, FLAG),
-        (YAML.replace("  kv_role", "\tkv_role"), 1, "line 5, column 1"),
+        (YAML.replace("  kv_role", "\tkv_role"), 1, 'serve.yaml", line 5, column 1'),
         ("\n", 1, "is empty"),
     ],
 )
@@ -83,6 +82,36 @@ def test_yaml_that_lacks_something(checked, tmp_path, content, status, message):
     (tmp_path / "serve.yaml").write_text(content)
     found, printed = checked(tmp_path / "serve.yaml")
     assert found == status and message in printed
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "kind"),
+    [
+        ("ours.sh", (ROOT / "examples/serve.sh").read_text(), "a shell script"),
+        ("wrapper", '#!/bin/sh\nexec "$VLLM" serve "$@"', "a shell script"),
+        ("arguments", f'vllm serve llama "$@" {FLAG}', "a shell script"),
+        ("redirection", f"vllm serve llama {FLAG} 2>&1", "a shell script"),
+        ("variable", f"PORT=1 vllm serve llama {FLAG}", "a shell script"),
+        ("two", f"vllm serve llama {FLAG}\nvllm serve other", "a shell script"),
+        ("ours.yaml", (ROOT / "examples/kubernetes.yaml").read_text(), "a Kubernetes manifest"),
+        ("pod.json", '{"apiVersion": "v1", "kind": "Pod"}', "a Kubernetes manifest"),
+        ("compose.yaml", "services:\n  engine:\n    command: llama", "a Compose file"),
+        ("Dockerfile", "FROM base\nCMD vllm serve llama", "a Dockerfile"),
+        ("vllm.service", "[Service]\nExecStart=vllm serve llama", "a systemd unit"),
+    ],
+    ids=lambda value: value[:12],
+)
+def test_file_that_only_holds_a_command_is_named(checked, tmp_path, name, content, kind):
+    (tmp_path / name).write_text(content)
+    status, printed = checked(tmp_path / name)
+    assert status == 1 and f"{name} is {kind}" in printed and "put `kv-offload check`" in printed
+
+
+def test_check_goes_before_a_command_as_a_shell_passes_it(checked):
+    words = ["--kv-transfer-config", json.dumps(WHOLE), "--served-model-name", "it's $5 #1"]
+    for command in (["serve", "llama"], ["run-batch", "-i", "in", "-o", "out", "--model", "llama"]):
+        status, printed = checked("--replicas", 2, "/opt/bin/vllm", *command, *words)
+        assert status == 0 and "takes 2 GiB" in printed and "A token takes 128 KiB" in printed
 
 
 def test_command_with_dotted_flags_in_one_argument_or_in_many(checked):
@@ -113,7 +142,7 @@ def test_kv_offloading_size(checked, arguments):
         ("vllm serve llama", "does not use this plugin"),
         (f"vllm serve llama {FLAG} --kv-offloading-size 1", "--kv-offloading-size sets that name"),
         (f"vllm serve llama {FLAG} --tensor-parallel 2 --typo", "unrecognized arguments: --typo"),
-        (f"vllm serve llama {FLAG[:-1]}", "no closing quotation"),
+        (f"vllm serve llama {FLAG[:-1]}", "a quote that is not closed"),
         (f"vllm serve llama {FLAG.replace('1GiB', '1MiB')}", "too small for one chunk of 64"),
         ("vllm serve llama " + FLAG.replace('"1GiB"', '"1GiB", "block_size": 100'), "multiple of"),
     ],
@@ -140,11 +169,12 @@ def documented():
 def test_every_configuration_in_the_docs_passes(checked, tmp_path, monkeypatch, block):
     """With this host's sizes and folders. Its servers are made up, so none is contacted."""
     text = block if isinstance(block, str) else block.read_text().replace('"$@" ', "")
+    text = text[max(text.rfind("vllm serve"), 0) :]
     text = re.sub(r'"\d+[GT]iB"', '"64MiB"', text).replace("offloading-size 8", "offloading-size 1")
     text = re.sub(r'"root_dir": "[^"]*"', f'"root_dir": "{tmp_path}"', text)
     (tmp_path / "config").write_text(re.sub(r"HuggingFaceTB/\S+", "MODEL", text))
     monkeypatch.setenv("KV_OFFLOAD_KEY", "A" * 43 + "=")
-    real = check._check_tier
-    monkeypatch.setattr(check, "_check_tier", lambda t: real(t) if ":fs" in t.name else "")
+    real = checks._check_tier
+    monkeypatch.setattr(checks, "_check_tier", lambda t: real(t) if ":fs" in t.name else "")
     status, printed = checked(tmp_path / "config")
     assert status == 0 and "warning" not in printed, printed

@@ -18,7 +18,7 @@ from xml.etree import ElementTree
 
 import torch
 
-from vllm_kv_offload_plugin.cli.bench import SHAPES
+from vllm_kv_offload_plugin.admin.bench import TYPICAL_MODELS
 from vllm_kv_offload_plugin.handlers.benchmark import CopyBench
 from vllm_kv_offload_plugin.handlers.cuda import CudaHandler
 from vllm_kv_offload_plugin.handlers.driver import open_driver
@@ -61,7 +61,7 @@ def tests(options):
 def copies(options):
     yield "Scattered blocks, as a share of one contiguous pinned copy. `!` is below the goal."
     yield "\n| Shape | Outermost | Store | Load | Both | Matmuls meanwhile |\n" + "|---" * 6 + "|"
-    for name, groups in SHAPES.items():
+    for name, groups in TYPICAL_MODELS.items():
         for outermost in ("layers", "blocks"):
             with any_gpu() as gpu:
                 bench = CopyBench(

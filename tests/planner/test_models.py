@@ -5,7 +5,8 @@ from contextlib import closing
 
 import pytest
 
-from vllm_kv_offload_plugin.cli import main
+from vllm_kv_offload_plugin.admin.bench import TYPICAL_MODELS
+from vllm_kv_offload_plugin.cli import bench, main
 from vllm_kv_offload_plugin.errors import UsageError
 from vllm_kv_offload_plugin.planner.ask_vllm import Vllm
 
@@ -61,6 +62,39 @@ def test_bytes_of_a_token_over_all_ranks(vllm, model, arguments, token_bytes):
     assert vllm.sizes_of(without(model, "architectures"), arguments).token_bytes == token_bytes
 
 
+@pytest.mark.parametrize("name", ["Llama-3.1-8B", "DeepSeek-V3"])
+def test_bench_has_the_pages_that_vllm_plans(vllm, name):
+    pages, block_tokens = vllm.pages_of(CONFIGS[name.lower()], {"block_size": 64})
+    assert [(layers, size * 16 // block_tokens) for layers, size in pages] == TYPICAL_MODELS[name]
+
+
+def test_bench_measures_one_rank_of_a_model(vllm, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(bench, "Vllm", lambda: vllm)
+    monkeypatch.setattr(vllm, "close", lambda: None)
+    (tmp_path / "config.json").write_text(json.dumps(CONFIGS["llama-3.1-8b"]))
+    model = ["--model", str(tmp_path), "--tp", "2", "--kv-dtype", "fp8", "--block-tokens", "32"]
+    assert main(["bench", *model, "--no-copies", "--tier", str(tmp_path), "--size", "4MiB"]) == 0
+    assert "A block is 32 layers of 32 KiB." in capsys.readouterr().err
+
+
+def test_kda_models_need_no_driver(vllm):
+    """With a bound on its gate, vLLM picks a kernel whose library links to the driver."""
+    kimi = CONFIGS["kimi-linear-48b"]
+    bounded = {"linear_attn_config": kimi["linear_attn_config"] | {"gate_lower_bound": -5.0}}
+    bounded |= {"attn_res_block_size": 4, "hidden_act": "situ", "activation_situ_beta": 4.0}
+    bounded |= {"num_experts": 8, "num_experts_per_token": 2, "moe_intermediate_size": 512}
+    bounded |= {"routed_expert_hidden_size": 1024, "q_lora_rank": 1536, "num_shared_experts": 1}
+    k3 = {"architectures": ["KimiK3ForConditionalGeneration"], "text_config": kimi | bounded}
+    assert vllm.sizes_of(k3, {}).token_bytes == 7 * 576 * 2
+    text = {"model_type": "glm5_next_text", "dtype": "bfloat16", "num_hidden_layers": 8}
+    text |= {"n_routed_experts": 8, "max_position_embeddings": 32768, "mhc": True}
+    text |= {"mla_use_nope": True, "indexer_rope_interleave": True, "num_nextn_predict_layers": 0}
+    text |= {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
+    glm = {"architectures": ["Glm5NextForConditionalGeneration"], "text_config": text}
+    # Two layers have a latent of 512 values, and an index of 132 bytes for every 16 tokens.
+    assert vllm.sizes_of(glm, {}).token_bytes == round(2 * (512 * 2 + 132 / 16))
+
+
 def test_layers_without_attention_take_nothing(vllm):
     own = {"model_type": "nemotron-nas", "num_key_value_heads": None, "auto_map": {"A": "b.C"}}
     fields = without("nemotron-super-49b", "architectures") | own
@@ -79,7 +113,9 @@ def test_state_is_float32_in_a_quantized_model_with_a_vision_tower(vllm):
     assert "146.8 MiB without vLLM's padding" in sizes.describe()
 
 
-@pytest.mark.parametrize("fields", [{"model_type": "unheard-of"}, {"architectures": ["Unheard"]}])
+@pytest.mark.parametrize(
+    "fields", [{}, {"model_type": "unheard-of"}, {"architectures": ["Unheard"]}]
+)
 def test_unknown_model_is_refused(vllm, fields):
     with pytest.raises(UsageError, match="vLLM can't plan this model"):
         vllm.sizes_of(without("llama-3.1-8b", "model_type", "architectures") | fields, {})

@@ -5,15 +5,12 @@ import random
 import pytest
 
 from vllm_kv_offload_plugin.cli import main
-from vllm_kv_offload_plugin.planner.estimated_shape import estimate
 
 pytestmark = pytest.mark.slow
 
-LLAMA_8B = {"num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8}
-LLAMA_8B |= {"hidden_size": 4096, "torch_dtype": "bfloat16"}
-WINDOWS = {"sliding_window": 1024, "layer_types": ["sliding_attention", "full_attention"] * 16}
-MAMBA = {"layer_types": ["mamba"] * 28 + ["attention"] * 4, "mamba_expand": 2}
-MAMBA |= {"mamba_d_state": 16, "mamba_d_conv": 4}
+WINDOW = {"kind": "SLIDING_WINDOW", "block_tokens": 16, "span_tokens": 1023, "block_bytes": 1 << 20}
+FULL = WINDOW | {"kind": "FULL", "span_tokens": 0}
+MAMBA = FULL | {"kind": "MAMBA", "block_bytes": 8 << 20}
 
 
 def line(timestamp, ids, **more):
@@ -48,11 +45,6 @@ def plan(tmp_path, capsys):
         return printed.err if status else json.loads(printed.out)
 
     return plan
-
-
-def config(folder, fields):
-    (folder / "config.json").write_text(json.dumps(LLAMA_8B | fields))
-    return str(folder)
 
 
 def test_hits_that_can_be_counted_by_hand(plan):
@@ -116,21 +108,7 @@ def test_other_bad_input(plan, tmp_path):
     assert "damaged" in plan(gzip.compress(TEXT.encode())[:-20])
     assert "need --model" in plan(TEXT, "--ram", "1GiB")
     assert "hazard" in plan(TEXT, "--policy", "hazzard")
-    assert "--blocks" in plan(TEXT, "--model", config(tmp_path, {"layer_types": ["new"]}))
-
-
-@pytest.mark.parametrize(
-    ("fields", "dtype", "token_bytes"),
-    [
-        ({}, None, 128 << 10),
-        ({}, "fp8", 64 << 10),
-        (WINDOWS, None, 64 << 10),
-        (MAMBA, None, 16 << 10),
-        ({"num_hidden_layers": 61, "kv_lora_rank": 512, "qk_rope_head_dim": 64}, None, 70_272),
-    ],
-)
-def test_estimate_for_a_config_that_names_no_architecture(fields, dtype, token_bytes):
-    assert estimate(LLAMA_8B | fields, 512, dtype, 1)[0].token_bytes == token_bytes
+    assert "--token-bytes" in plan(TEXT, "--model", tmp_path)
 
 
 @pytest.mark.parametrize(("unit", "factor"), [("s", 1e-3), ("us", 1e3), ("ns", 1e6)])
@@ -157,14 +135,15 @@ def test_recorded_sizes_stand_in_for_the_model(plan):
     assert rows == [plan(TEXT, "--blocks", 80)[0] | {"bytes": 5 << 30}]
 
 
-def test_bytes_give_the_same_as_blocks(plan, tmp_path):
-    (row,) = plan(TEXT, "--model", config(tmp_path, {}), "--ram", "5GiB")
+def test_bytes_give_the_same_as_blocks(plan):
+    (row,) = plan(TEXT, "--token-bytes", "128KiB", "--ram", "5GiB")
     assert row == plan(TEXT, "--blocks", 80)[0] | {"bytes": 5 << 30}
 
 
-@pytest.mark.parametrize("fields", [{}, WINDOWS, MAMBA])
-def test_a_disk_adds_hits(plan, tmp_path, fields):
-    (row,) = plan(TEXT, "--model", config(tmp_path, fields), "--ram", "1GiB", "--disk", "200GiB")
+@pytest.mark.parametrize("groups", [[FULL], [FULL, WINDOW], [FULL, MAMBA]])
+def test_a_disk_adds_hits(plan, groups):
+    first = json.dumps(json.loads(LINES[0]) | {"kv_groups": groups})
+    (row,) = plan("\n".join([first, *LINES[1:]]), "--ram", "1GiB", "--disk", "200GiB")
     assert 0 < row["hit_ratio"] < row["hit_ratio_with_disk"] < 1
 
 

@@ -7,6 +7,8 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import distributions
+from itertools import pairwise
+from pathlib import Path
 
 from ..errors import UsageError
 
@@ -42,9 +44,15 @@ def _versions() -> str:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
-    if arguments[:1] == ["check"] and "vllm" in arguments[1:-1]:  # A command, without quotes.
-        start = arguments.index("vllm")
-        arguments = [*arguments[:start], shlex.join(arguments[start:])]
+    for start, (program, verb) in enumerate(pairwise(arguments)):
+        if (
+            arguments[0] == "check"
+            and Path(program).name == "vllm"
+            and verb in ("serve", "run-batch")
+        ):
+            # All that follows is vLLM's, so it must not be read as our own options.
+            arguments[start:] = [shlex.join(["vllm", *arguments[start + 1 :]])]
+            break
     as_written = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser(
         prog="kv-offload",

@@ -1,41 +1,25 @@
-"""`kv-offload bench`. The copy rows import nothing beyond torch, numpy and Triton."""
+"""`kv-offload bench`. Without --model and --tier, it needs only torch, numpy and Triton."""
 
 import argparse
-import json
-import sys
-from collections.abc import Iterator
 from contextlib import closing
-from statistics import median
-from typing import Any, NamedTuple
+from typing import Any
 
+from ..admin.bench import TYPICAL_MODELS, Pages, measure_copies, measure_tier
 from ..errors import UsageError
-from ..planner.estimated_shape import KV_DTYPES, estimate
+from ..planner.ask_vllm import Vllm
 from ..planner.models import load_config
 from ..sizes import format_size
-from .console import Columns, positive, size, table, typed
+from .console import Columns, note, positive, show, size, token_size, typed
 
 EXAMPLES = """
   kv-offload bench
   kv-offload bench --model ./llama --tp 2 --tier /mnt/kv --tier valkey://cache:6379
+  kv-offload bench --token-bytes 128KiB --layers 32
 """
-
-
-class PageShape(NamedTuple):
-    layers: int
-    page_bytes: int
-    """Of one block in one layer."""
-
-
-SHAPES = {
-    "Llama-3.1-8B": [PageShape(32, 64 << 10)],
-    "Llama-3.2-1B": [PageShape(16, 32 << 10)],
-    "DeepSeek-V3": [PageShape(61, 18 << 10)],
-    "gpt-oss-20b": [PageShape(12, 32 << 10), PageShape(12, 32 << 10)],
-}
-"""With 16-token blocks in bfloat16. The last two are an MLA model and a hybrid."""
-
+_BLOCK_TOKENS = 16
+_BY_HAND = "Or give --token-bytes, as an engine logs it, and --layers."
 _COLUMNS: Columns = {
-    "shape": ("Shape", str),
+    "shape": ("Model", str),
     "through": ("Through", str),
     "what": ("What", str),
     "rate": ("Rate", "{:.2f}".format),
@@ -44,17 +28,17 @@ _COLUMNS: Columns = {
     "ratio": ("Of the limit", "{:.0%}".format),
     "ratio_range": ("Spread", lambda spread: "{:.0%}-{:.0%}".format(*spread)),
 }
-Shapes = dict[str, list[PageShape]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--model", help="a folder, a config.json or a Hugging Face name; default: four shapes")
-    add("--block-tokens", type=typed(positive), default=16, help="with --model; default: 16")
-    add("--kv-dtype", choices=KV_DTYPES, help="with --model; default: the model's own")
-    add(
-        "--tp", type=typed(positive), default=1, help="with --model: measure one of this many ranks"
-    )
+    kv = parser.add_mutually_exclusive_group().add_argument
+    kv("--model", help="a folder, a config.json or a Hugging Face name; default: four models")
+    kv("--token-bytes", type=typed(token_size), help="in place of --model: as an engine logs it")
+    add("--layers", type=typed(positive), help="with --token-bytes: how many layers have KV")
+    add("--block-tokens", type=typed(positive), help="vLLM's --block-size; default: as vLLM's")
+    add("--kv-cache-dtype", "--kv-dtype", dest="kv_dtype", help="with --model: as for vLLM")
+    add("--tensor-parallel-size", "--tp", dest="tp", type=typed(positive), help="measure one rank")
     add("--device", help="default: cuda if there is a GPU, or else cpu")
     add("--size", type=typed(size), default=256 << 20, help="moved at once; default: 256MiB")
     add("--rounds", type=typed(positive), default=5, help="default: 5")
@@ -70,84 +54,50 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     if options.no_copies and not options.tier:
         raise UsageError("--no-copies leaves nothing to measure. Add a --tier.")
-    if not options.model and (options.kv_dtype or options.tp > 1 or options.block_tokens != 16):
-        raise UsageError("--block-tokens, --kv-dtype and --tp need --model.")
-    shapes = SHAPES
-    if options.model:
-        groups = page_shapes(options.model, options.block_tokens, options.kv_dtype, options.tp)
-        shapes = {options.model: groups}
-        pages = ", and ".join(f"{g.layers} layers of {format_size(g.page_bytes)}" for g in groups)
-        print(f"A block is {pages}, as estimated from config.json.", file=sys.stderr)
     tiers = []
     if options.tier:
-        from .targets import tiers_of
+        from ..admin.targets import tiers_of
 
         tiers = [target for text in options.tier for target in tiers_of(text)]
     if read_only := next((target.name for target in tiers if not target.may_write), None):
         raise UsageError(f"Tier {read_only} is read-only, but the benchmark writes. Leave it out.")
-    rows = [] if options.no_copies else list(_copy_rows(options, shapes))
+    models, block_tokens = _models(options)
+    rows: list[dict[str, Any]] = []
+    for name, groups in {} if options.no_copies else models.items():
+        note(f"Measuring copies of {name}...")
+        copies = measure_copies(groups, options.size, options.rounds, options.device)
+        rows += [{"shape": name} | row for row in copies]
     for target in tiers:
-        rows += _tier_rows(options, *next(iter(shapes.items())), target)
-    print(json.dumps(rows, indent=2) if options.json else table(_COLUMNS, rows))
+        name, groups = next(iter(models.items()))
+        note(f"Measuring {name} through {target.name}...")
+        rates = measure_tier(target, groups[0], block_tokens, options.size, options.rounds)
+        rows += [{"shape": name} | row for row in rates]
+    show(options, _COLUMNS, rows)
 
 
-def page_shapes(model: str, block_tokens: int, kv_dtype: str | None, tp: int) -> list[PageShape]:
-    """Of each group, on one of `tp` ranks. An estimate will do here, and needs no vLLM."""
-    sizes, layers = estimate(load_config(model), block_tokens, kv_dtype, tp)
-    return [PageShape(n, total // n) for n, total in zip(layers, sizes.block_bytes, strict=True)]
-
-
-def _announce(shape: str, through: object) -> None:
-    print(f"Measuring {shape} through {through}...", file=sys.stderr)
-
-
-def _copy_rows(options: argparse.Namespace, shapes: Shapes) -> Iterator[dict[str, Any]]:
-    import torch
-
-    from ..handlers.benchmark import CopyBench
-
-    name = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
-    for shape, groups in shapes.items():
-        _announce(shape, name)
+def _models(options: argparse.Namespace) -> tuple[dict[str, list[Pages]], int]:
+    """Their pages on one rank, and the tokens in a block."""
+    if bool(options.layers) != bool(options.token_bytes):
+        raise UsageError("--token-bytes and --layers need each other.")
+    if options.kv_dtype and not options.model:
+        raise UsageError("--kv-cache-dtype needs --model.")
+    if options.token_bytes:
+        tokens = options.block_tokens or _BLOCK_TOKENS
+        page_bytes = -(-options.token_bytes * tokens // (options.layers * (options.tp or 1)))
+        groups = [Pages(options.layers, page_bytes)]
+    elif options.model:
+        given = {"kv_cache_dtype": options.kv_dtype, "tensor_parallel_size": options.tp}
+        given["block_size"] = options.block_tokens
         try:
-            device = torch.empty(0, device=name).device
-            with closing(CopyBench(groups, options.size, device)) as bench:
-                results = list(bench.compare(options.rounds))
-        except (RuntimeError, AssertionError, OSError, ImportError) as error:
-            raise UsageError(
-                f"Copies of {format_size(options.size)} on {name} failed: "
-                f"{str(error).partition(chr(10))[0]}. Check --device, or lower --size."
-            ) from None
-        for what, unit, ours, limit in results:
-            ratios = [rate / best for rate, best in zip(ours, limit, strict=True)]
-            yield {
-                "shape": shape,
-                "through": type(bench.handler).__name__,
-                "what": what,
-                "unit": unit,
-                "rate": median(ours),
-                "limit": median(limit),
-                "ratio": median(ratios),
-                "ratio_range": [min(ratios), max(ratios)],
-            }
-
-
-def _tier_rows(
-    options: argparse.Namespace, shape: str, groups: list[PageShape], target: Any
-) -> Iterator[dict[str, Any]]:
-    from ..storage.benchmark import TierBench
-
-    _announce(shape, target.name)
-    block_bytes = groups[0].layers * groups[0].page_bytes
-    rates: dict[str, list[float]] = {"write": [], "read": []}
-    with (
-        target.reporting_errors(),
-        target.for_trial() as trial,
-        closing(TierBench(trial.tier, block_bytes, options.size, options.block_tokens)) as bench,
-    ):
-        for _ in range(options.rounds):
-            rates["write"].append(bench.write())
-            rates["read"].append(bench.read())
-    for what, samples in rates.items():
-        row = {"shape": shape, "through": target.name, "what": what}
-        yield row | {"unit": "GB/s", "rate": median(samples)}
+            with closing(Vllm()) as vllm:
+                pages, tokens = vllm.pages_of(load_config(options.model), given)
+        except UsageError as error:
+            raise UsageError(f"{error} {_BY_HAND}") from None
+        groups = [Pages(*each) for each in pages]
+    elif options.tp or options.block_tokens:
+        raise UsageError("--block-tokens and --tp need --model or --token-bytes.")
+    else:
+        return TYPICAL_MODELS, _BLOCK_TOKENS
+    text = ", and ".join(f"{g.layers} layers of {format_size(g.page_bytes)}" for g in groups)
+    note(f"A block is {text}.")
+    return {options.model or "by hand": groups}, tokens

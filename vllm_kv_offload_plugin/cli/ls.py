@@ -1,13 +1,13 @@
 """`kv-offload ls`: what a tier holds for each model."""
 
 import argparse
-import json
 from datetime import UTC, datetime
 from typing import Any
 
+from ..admin.inventory import Inventory, total_bytes
 from ..sizes import format_size
-from .console import Columns, table
-from .inventory import Inventory, add_arguments, for_each_tier
+from .console import Columns, show
+from .tiers import add_arguments, for_each
 
 __all__ = ["EXAMPLES", "add_arguments", "run"]
 
@@ -27,8 +27,7 @@ _COLUMNS: Columns = {
 
 
 def run(options: argparse.Namespace) -> None:
-    rows = [row for rows in for_each_tier(options, _rows) for row in rows]
-    print(json.dumps(rows, indent=2) if options.json else table(_COLUMNS, rows) or "No records.")
+    show(options, _COLUMNS, [row for rows in for_each(options, _rows) for row in rows])
 
 
 def _rows(inventory: Inventory) -> list[dict[str, Any]]:
@@ -41,7 +40,7 @@ def _rows(inventory: Inventory) -> list[dict[str, Any]]:
                 "model_id": model.hex(),
                 "model": inventory.labels[model],
                 "records": len(listings),
-                "bytes": sum(listing.size for listing in listings),
+                "bytes": total_bytes(listings),
                 "oldest_use": _date(min(times)) if times else None,
                 "newest_use": _date(max(times)) if times else None,
             }

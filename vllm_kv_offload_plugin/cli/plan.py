@@ -168,7 +168,7 @@ def _find_sizes(options: argparse.Namespace, trace: Trace) -> KVSizes | None:
         given = {"kv_cache_dtype": options.kv_dtype, "tensor_parallel_size": options.tp}
         try:
             with closing(Vllm()) as vllm:
-                return sizes_of(options.model, {k: v for k, v in given.items() if v}, vllm)
+                return sizes_of(options.model, given, vllm)
         except UsageError as error:
             raise UsageError(f"{error} {_BY_HAND}") from None
     if not trace.sizes and (options.ram or options.disk):

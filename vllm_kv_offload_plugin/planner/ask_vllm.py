@@ -11,6 +11,7 @@ from ..errors import UsageError
 
 _MODULE = "vllm_kv_offload_plugin.vllm.dry_run"
 _LONGEST_REASON = 600
+_NO_PLAN = "vLLM can't plan this model's KV cache without starting it"
 
 
 class Vllm:
@@ -23,9 +24,16 @@ class Vllm:
         return dict(self._ask("vLLM refuses these arguments", words=words))
 
     def sizes_of(self, fields: dict[str, Any], arguments: dict[str, Any]) -> KVSizes:
-        failure = "vLLM can't plan this model's KV cache without starting it"
-        groups, padding = self._ask(failure, fields=fields, arguments=arguments)
-        return replace(KVSizes.from_json(groups), state_padding=padding)
+        """`fields` are those of config.json. `arguments` are for `EngineArgs`, unless None."""
+        plan = self._ask(_NO_PLAN, fields=fields, arguments=arguments)
+        return replace(KVSizes.from_json(plan["groups"]), state_padding=plan["state_padding"])
+
+    def pages_of(
+        self, fields: dict[str, Any], arguments: dict[str, Any]
+    ) -> tuple[list[tuple[int, int]], int]:
+        """How many layers of one rank have pages of how many bytes, and the tokens in the first."""
+        plan = self._ask(_NO_PLAN, fields=fields, arguments=arguments)
+        return plan["pages"], plan["groups"][0]["block_tokens"]
 
     def _ask(self, failure: str, **question: Any) -> Any:
         if self._process is None:

@@ -1,28 +1,17 @@
 """The sizes of a model's KV, from its config.json."""
 
 import json
-import sys
 from pathlib import Path
 from typing import Any
 
 from ..cache.sizes import KVSizes
 from ..errors import UsageError
 from .ask_vllm import Vllm
-from .estimated_shape import estimate
 
 
 def sizes_of(model: str, arguments: dict[str, Any], vllm: Vllm) -> KVSizes:
     """`arguments` are for vLLM's `EngineArgs`."""
-    fields = load_config(model)
-    if fields.keys() & {"architectures", "model_type", "text_config"}:
-        return vllm.sizes_of(fields, arguments)
-    print(
-        "The config names no architecture, so vLLM can't be asked. The sizes are an estimate.",
-        file=sys.stderr,
-    )
-    tp, kv_dtype = arguments.get("tensor_parallel_size", 1), arguments.get("kv_cache_dtype")
-    one_rank, _ = estimate(fields, 16, kv_dtype, tp)
-    return KVSizes(one_rank.layout, tuple(tp * size for size in one_rank.block_bytes))
+    return vllm.sizes_of(load_config(model), arguments)
 
 
 def load_config(model: str) -> dict[str, Any]:

@@ -16,8 +16,8 @@ def _answer(question: dict[str, Any]) -> Any:
         return read_command(question["words"])
     from .sizes import sizes_of
 
-    sizes = sizes_of(question["fields"], question["arguments"])
-    return sizes.as_json(), sizes.state_padding
+    given = {name: value for name, value in question["arguments"].items() if value is not None}
+    return sizes_of(question["fields"], given)
 
 
 def main() -> None:

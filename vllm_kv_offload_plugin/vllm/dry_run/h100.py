@@ -24,6 +24,8 @@ os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
 for _name in (
     "_C_stable_libtorch",
     "_moe_C_stable_libtorch",
+    "_deepselect_C",
+    "_flashkda_C",
     "_flashmla_C",
     "_flashmla_extension_C",
     "vllm_flash_attn._vllm_fa2_C",
@@ -39,12 +41,20 @@ sys.modules["vllm.compilation.passes.pass_manager"] = mock.Mock()
 for _name in (
     "cutlass_scaled_mm_supports_fp8",
     "cutlass_scaled_mm_supports_block_fp8",
+    "fatrelu_and_mul",
+    "gelu_and_mul",
+    "gelu_fast",
+    "gelu_new",
+    "gelu_quick",
     "gelu_tanh_and_mul",
+    "mul_and_silu",
     "relu_squared",
     "silu_and_mul",
     "silu_and_mul_with_clamp",
+    "situ_and_mul",
 ):
     setattr(torch.ops._C, _name, lambda *args: True)
+vars(torch.ops._flashkda_C)["get_workspace_size"] = lambda *sizes: 1
 
 _PROPERTIES: Any = SimpleNamespace(
     name="NVIDIA H100 80GB HBM3",

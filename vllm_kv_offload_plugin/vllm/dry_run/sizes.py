@@ -3,12 +3,14 @@
 from . import planning  # isort: skip
 
 import tempfile
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL_MODELS,
 )
+from vllm.model_executor.models import ModelRegistry
 from vllm.utils.torch_utils import get_kv_cache_quant_algo_string
 from vllm.v1.kv_cache_interface import MambaSpec
 
@@ -18,8 +20,10 @@ from ..groups import describe_model
 from ..tensors import layer_specs
 
 
-def sizes_of(fields: dict[str, Any], arguments: dict[str, Any]) -> KVSizes:
+def sizes_of(fields: dict[str, Any], arguments: dict[str, Any]) -> dict[str, Any]:
     """`arguments` are for `EngineArgs`."""
+    if not fields.keys() & {"architectures", "model_type", "text_config"}:
+        raise ValueError("its config.json names no architecture and no model_type")
     if arguments.get("kv_cache_dtype", "auto") == "auto":
         arguments = arguments | {"kv_cache_dtype": _checkpoints_kv_dtype(fields)}
     with tempfile.TemporaryDirectory() as folder:
@@ -34,7 +38,12 @@ def sizes_of(fields: dict[str, Any], arguments: dict[str, Any]) -> KVSizes:
     sizes = [pools * sum(spec.page_size_bytes for spec in specs) for specs in groups]
     states = [spec for specs in groups for spec in specs if isinstance(spec, MambaSpec)]
     padding = pools * sum(spec.page_size_bytes - spec.real_page_size_bytes for spec in states)
-    return KVSizes(model.layout, tuple(sizes), padding)
+    pages = [Counter(spec.page_size_bytes for spec in specs) for specs in groups]
+    return {
+        "groups": KVSizes(model.layout, tuple(sizes)).as_json(),
+        "state_padding": padding,
+        "pages": [(layers, size) for group in pages for size, layers in group.items()],
+    }
 
 
 def _checkpoints_kv_dtype(fields: dict[str, Any]) -> str:
@@ -45,10 +54,14 @@ def _checkpoints_kv_dtype(fields: dict[str, Any]) -> str:
 
 def _language_model(fields: dict[str, Any]) -> dict[str, Any]:
     """Without what needs kernels, other files or the model's own code, and shapes no KV."""
+    whole = "".join(fields.get("architectures") or ())
     if text := fields.get("text_config"):
         fields = {key: fields[key] for key in ("dtype", "torch_dtype") if key in fields} | text
     fields = {k: v for k, v in fields.items() if k not in ("quantization_config", "auto_map")}
     name = CAUSAL_MODELS.get(fields.get("model_type", ""))
+    own_part = whole.replace("ForConditionalGeneration", "ForCausalLM")
+    if not name and own_part in ModelRegistry.get_supported_archs():
+        name = own_part
     if name and not fields.get("architectures"):
         fields["architectures"] = [name]  # vLLM would take the bare model, without its head.
     if "layer_types" in fields:

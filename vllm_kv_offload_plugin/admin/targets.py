@@ -7,7 +7,6 @@ from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, urlsplit
 
-from ..config import ConfigError
 from ..errors import UsageError
 from ..storage import create_tiers, label
 from ..storage.fs import FsTier
@@ -29,8 +28,8 @@ class Target(NamedTuple):
     def reporting_errors(self) -> Iterator[None]:
         try:
             yield
-        except (ConfigError, UsageError) as error:
-            raise UsageError(str(error)) from None
+        except UsageError:
+            raise
         except Exception as error:  # Each client has kinds of its own.
             cause = describe(error, self.tier.secrets).rstrip(".")
             raise UsageError(f"Tier {self.name} failed: {cause}.") from None
@@ -68,16 +67,16 @@ class Target(NamedTuple):
 def tiers_of(text: str, **overrides: Any) -> list[Target]:
     try:
         entries = _entries(text)
-        tiers = create_tiers([entry | overrides for entry in entries])
-    except ConfigError as error:
-        raise UsageError(str(error)) from None
     except (OSError, RuntimeError) as error:  # A closed folder, or an unknown ~user.
         raise UsageError(f"{text} can't be reached: {error}") from None
     except ValueError:  # Its message may quote a password.
         raise UsageError(f"The tier's name is malformed. Give {HELP}.") from None
+    tiers = create_tiers([entry | overrides for entry in entries])
     return [
-        Target(label(position, tier), tier, entry.get("access_mode") != "read")
-        for position, (tier, entry) in enumerate(zip(tiers, entries, strict=True))
+        Target(label(position, tier), tier, configured.settings.writes)
+        for position, (tier, configured) in enumerate(
+            zip(tiers, create_tiers(entries), strict=True)
+        )
     ]
 
 

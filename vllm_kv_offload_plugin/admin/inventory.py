@@ -1,0 +1,67 @@
+"""What a tier holds, for each model."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from ..storage.format.labels import MODEL_BYTES, read_label
+from ..storage.s3 import S3Tier
+from ..storage.tier import Listing, Tier
+from .targets import Target
+
+# Engines wait for the lock that a deletion holds.
+_BATCH_RECORDS = 128
+
+
+class Inventory(NamedTuple):
+    name: str
+    tier: Tier
+    records: dict[bytes, list[Listing]]
+    """By model."""
+    labels: dict[bytes, str | None]
+
+    @classmethod
+    def of(cls, target: Target, listings: Iterable[Listing]) -> "Inventory":
+        records: dict[bytes, list[Listing]] = {}
+        for listing in listings:
+            records.setdefault(listing.key[:MODEL_BYTES], []).append(listing)
+        labels = {model: read_label(target.tier, model) for model in records}
+        return cls(target.name, target.tier, records, labels)
+
+    @property
+    def all_records(self) -> list[Listing]:
+        return [listing for listings in self.records.values() for listing in listings]
+
+    def called(self, wanted: str) -> "Inventory":
+        """`wanted` is an id, a label, or the model's name in a label."""
+        return self._only(
+            model
+            for model, label in self.labels.items()
+            if wanted.lower() == model.hex()
+            or wanted in (label, label and label.rpartition(" (")[0])
+        )
+
+    def surely_ours(self) -> "Inventory":
+        """In a bucket, other programs name objects by their SHA-256 too."""
+        is_bucket = isinstance(self.tier, S3Tier)
+        return self._only(model for model in self.records if self.labels[model] or not is_bucket)
+
+    def _only(self, models: Iterable[bytes]) -> "Inventory":
+        return self._replace(records={model: self.records[model] for model in models})
+
+
+def total_bytes(listings: Iterable[Listing]) -> int:
+    return sum(listing.size for listing in listings)
+
+
+def batches(
+    listings: Sequence[Listing], most_bytes: float = float("inf")
+) -> Iterator[list[Listing]]:
+    batch, size = [], 0
+    for listing in listings:
+        batch.append(listing)
+        size += listing.size
+        if size >= most_bytes or len(batch) == _BATCH_RECORDS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
