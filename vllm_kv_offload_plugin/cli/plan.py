@@ -1,4 +1,4 @@
-"""`kv-offload plan`: replays a trace through the cache code that the engine runs."""
+"""`kv-offload plan`: replays a trace through the code that the engine runs."""
 
 import argparse
 import json
@@ -6,19 +6,15 @@ import sys
 from contextlib import closing
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from ..cache.budget import plan_pools
-from ..cache.host_cache import HostCache
-from ..cache.replay import Replay
 from ..cache.sizes import KVSizes
-from ..config import ConfigError, Settings
+from ..config import ConfigError
 from ..errors import UsageError
 from ..planner.ask_vllm import Vllm
-from ..planner.device import Device
-from ..planner.engine_replay import replay_hits
 from ..planner.models import sizes_of
 from ..planner.optimum import Optimum
+from ..planner.replay import Replay
 from ..planner.trace import TIME_UNITS, Trace, read_trace
 from ..sizes import format_size
 from ..spec import find_policy
@@ -26,7 +22,6 @@ from . import console
 from .console import Columns, positive, progress, table, typed, zero_or_more
 
 _DEFAULT_SHARES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5)
-_MOST_FRAMES = 50_000_000
 # vLLM's default for a server on an H100.
 DEFAULT_STEP_TOKENS = 8192
 _BY_HAND = (
@@ -78,52 +73,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--plot", type=Path, nargs="?", const=Path("plan.png"), help="draw the curves to a file")
 
 
-class _Result(NamedTuple):
-    hits: list[int]
-    written_blocks: int
-
-
-class _Engine(NamedTuple):
-    device_blocks: int = 0
-    waiting: int = 0
-    step_tokens: int = DEFAULT_STEP_TOKENS
-    spills: bool = False
-
-
-class _Planner:
-    """Sizes are in blocks of the trace. A hybrid's block counts its full-attention bytes."""
-
-    def __init__(self, trace: Trace, shape: KVSizes, progress: Any) -> None:
-        self._trace, self._shape, self._progress = trace, shape, progress
-        plan = plan_pools(1 << 62, [shape.block_bytes], shape.layout)
-        self._block_frames = plan.block_frames
-        self._frame_bytes = (
-            plan.frame_bytes[0] if len(shape.block_bytes) > 1 else shape.block_bytes[0]
-        )
-
-    def replay(self, size: int, policy: Any, engine: _Engine) -> _Result:
-        frames = min(size // self._frame_bytes, self._frames_for_all())
-        if frames > _MOST_FRAMES:
-            raise UsageError(f"{format_size(size)} is too large to replay. Give a smaller size.")
-        history = Settings.model_fields["max_tracker_size"].default
-        cache = HostCache(
-            self._shape.layout, self._block_frames, frames, policy, history_chunks=history
-        )
-        device = Device(engine.device_blocks)
-        replay, hits = Replay(cache, device.size * engine.spills), []
-        for hit in replay_hits(self._trace, replay, device, engine.waiting, engine.step_tokens):
-            hits.append(hit)
-            self._progress.update()
-        written = replay.ram.stored_frames * self._frame_bytes
-        return _Result(hits, round(written / _block_bytes(self._shape)))
-
-    def _frames_for_all(self) -> int:
-        layout = self._shape.layout
-        groups = zip(layout.groups, self._block_frames, strict=True)
-        chunk_frames = sum(n * layout.chunk_tokens // group.block_tokens for group, n in groups)
-        return self._trace.unique_blocks * chunk_frames
-
-
 def _block_bytes(shape: KVSizes) -> int:
     """What one of the trace's blocks takes: of the full-attention layers, if there are any."""
     layout = shape.layout
@@ -144,7 +93,7 @@ def run(options: argparse.Namespace) -> None:
     if options.plot and not options.plot.parent.is_dir():
         raise UsageError(f"--plot: there is no folder {options.plot.parent}.")
     try:
-        policy, lru = find_policy(options.policy, options.policy_module), find_policy("lru", None)
+        find_policy(options.policy, options.policy_module)
     except ConfigError as error:
         raise UsageError(f"--policy: {error}") from None
     trace = read_trace(options.trace, options.block_tokens, options.time_unit)
@@ -152,7 +101,7 @@ def run(options: argparse.Namespace) -> None:
     for doubt in filter(None, [trace.doubt_about_time(), _doubt_about_chunks(sizes, trace)]):
         print(f"Warning: {doubt}", file=sys.stderr)
     shape = (sizes or KVSizes.by_hand(1, 0, 1)).in_chunks_of(trace.block_tokens)
-    rows = _rows(options, trace, shape, policy, lru, has_bytes=sizes is not None)
+    rows = _rows(options, trace, shape, has_bytes=sizes is not None)
     print(json.dumps(rows, indent=2) if options.json else _table(options, trace, sizes, rows))
     if options.plot:
         from .plot import draw
@@ -186,41 +135,45 @@ def _doubt_about_chunks(sizes: KVSizes | None, trace: Trace) -> str | None:
 
 
 def _rows(
-    options: argparse.Namespace,
-    trace: Trace,
-    shape: KVSizes,
-    policy: Any,
-    lru: Any,
-    has_bytes: bool,
+    options: argparse.Namespace, trace: Trace, shape: KVSizes, has_bytes: bool
 ) -> list[dict[str, Any]]:
     block_bytes, total = _block_bytes(shape), trace.prompt_blocks
     defaults = sorted({max(round(share * trace.unique_blocks), 1) for share in _DEFAULT_SHARES})
     sizes = options.ram or [blocks * block_bytes for blocks in options.blocks or defaults]
-    replays = len(sizes) * len({policy, lru}) + bool(options.disk)
-    engine = _Engine(
-        options.device_blocks, options.queue, options.max_num_batched_tokens, not options.no_spill
+    replay = Replay(
+        trace, shape, options.device_blocks, options.queue, options.max_num_batched_tokens
     )
-    rows = []
+    lru = {
+        "eviction_policy": "lru",
+        "cache_policy_module_path": None,
+        "spill": not options.no_spill,
+    }
+    own = lru | {
+        "eviction_policy": options.policy,
+        "cache_policy_module_path": options.policy_module,
+    }
+    replays = len(sizes) * (1 + (own != lru) + bool(options.disk))
+    rows, optimum = [], Optimum(trace)
     with progress(total=replays * len(trace.requests), unit=" requests") as bar:
-        planner, optimum = _Planner(trace, shape, bar), Optimum(trace)
-        on_disk = planner.replay(options.disk, lru, _Engine()).hits if options.disk else None
         for size in sizes:
-            results = {p: planner.replay(size, p, engine) for p in {policy, lru}}
+            result = replay.run(size, own, 0, bar.update)
+            with_lru = result if own == lru else replay.run(size, lru, 0, bar.update)
             row = {
                 "blocks": size // block_bytes,
-                "hit_ratio": sum(results[policy].hits) / total,
-                "written_blocks": results[policy].written_blocks,
-                "lru_hit_ratio": sum(results[lru].hits) / total,
-                "lru_written_blocks": results[lru].written_blocks,
+                "hit_ratio": result.hit_blocks / total,
+                "written_blocks": round(result.written_bytes / block_bytes),
+                "lru_hit_ratio": with_lru.hit_blocks / total,
+                "lru_written_blocks": round(with_lru.written_bytes / block_bytes),
             }
             if not all(group.is_sparse for group in shape.layout.groups):
                 row["optimum_hit_ratio"] = (
-                    optimum.hits(size // block_bytes + engine.device_blocks) / total
+                    optimum.hits(size // block_bytes + options.device_blocks) / total
                 )
             if has_bytes:
                 row["bytes"] = size
-            if on_disk:
-                row["hit_ratio_with_disk"] = sum(map(max, results[policy].hits, on_disk)) / total
+            if options.disk:
+                with_disk = replay.run(size, own, options.disk, bar.update)
+                row["hit_ratio_with_disk"] = with_disk.hit_blocks / total
             rows.append(row)
     return rows
 

@@ -1,12 +1,14 @@
 """Copies between the device's KV cache and the host pool. Needs torch, but not vLLM."""
 
-import torch
+from typing import TYPE_CHECKING
 
 from .handler import TransferHandler
-from .plain import TorchHandler
+
+if TYPE_CHECKING:
+    import torch
 
 
-def handler_class_for(device: torch.device) -> type[TransferHandler]:
+def handler_class_for(device: "torch.device") -> type[TransferHandler]:
     if device.type == "cpu":
         from .host import HostHandler
 
@@ -15,4 +17,6 @@ def handler_class_for(device: torch.device) -> type[TransferHandler]:
         from .cuda import CudaHandler
 
         return CudaHandler
+    from .plain import TorchHandler
+
     return TorchHandler

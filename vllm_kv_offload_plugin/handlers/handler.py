@@ -1,14 +1,15 @@
-"""The interface of transfer handlers."""
+"""The interface of transfer handlers. The scheduler half imports it too, and needs no torch."""
+
+from __future__ import annotations
 
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-import torch
-
-from .pages import DevicePages
-from .pool import HostPool
+if TYPE_CHECKING:
+    from .pages import DevicePages
+    from .pool import HostPool
 
 
 class Copy(NamedTuple):
@@ -56,6 +57,8 @@ class TransferHandler(ABC):
         Returns a function that gives the seconds it took, or None while it still reads the pool.
         If an override raises, it must have stopped touching memory, and this method takes over.
         """
+        import torch
+
         started = time.perf_counter()
         for group, block_ids, frames in copies:
             count, regions = self.pool.block_frames[group], self.pages.regions[group]

@@ -129,6 +129,7 @@ class Workers:
         lanes = {Lane.PROBE: math.inf, Lane.READ: rates.read, Lane.WRITE: rates.write}
         self._lanes = {lane: Channel(rate) for lane, rate in lanes.items()}
         self._jobs: list[tuple[float, Report, str | None]] = []
+        self.stored_bytes = 0
 
     def start(self, orders: Orders, now: float, forward_s: float = 0) -> float:
         """Returns when the step ends. In-step loads precede its forward pass; stores follow it."""
@@ -146,6 +147,7 @@ class Workers:
         for job_id, copies in orders.stores:
             size = sum(len(copy.block_ids) * self._block_bytes[copy.group] for copy in copies)
             self._add(job_id, self._stores, size, step_end)
+            self.stored_bytes += size
         return step_end
 
     def _ask_disk(self, order: TierOrder) -> TierDetail:
