@@ -45,7 +45,7 @@ def plan(tmp_path, capsys):
 )
 def test_a_disk_serves_all_that_it_holds(plan, model, engine):
     """With a queue, the lookups are deferred until the disk has answered."""
-    row = plan(20, 4, *model, *engine, "--blocks", 30, "--disk", 100 * BLOCK_BYTES)
+    row = plan(20, 4, *model, *engine, "--blocks", 30, "--disk", 200 * BLOCK_BYTES)
     assert row["hit_ratio"] < 0.5
     assert row["hit_ratio_with_disk"] == 0.8
 

@@ -49,6 +49,10 @@ class Engine:
         self._running: Any = None
         self.finished = self.hit_tokens = 0
 
+    @property
+    def has_jobs(self) -> bool:
+        return self._half.is_busy
+
     def add(self, request: Any) -> None:
         self._waiting.append(request)
         self._half.add_request(request)

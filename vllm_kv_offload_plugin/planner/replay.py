@@ -63,8 +63,6 @@ class Replay:
         logger.disabled = True  # Its advice is for an engine's operator.
         try:
             self._serve(engine, tick)
-            while half.is_busy and engine.step(self._now):
-                pass
         finally:
             logger.disabled = False
         return Result(engine.hit_tokens // layout.chunk_tokens, workers.stored_bytes)
@@ -82,6 +80,8 @@ class Replay:
                 self._now = max(self._now, requests[engine.finished].seconds)
                 if not engine.step(self._now):
                     self._now += _DEFERRAL_S
+            while number == engine.finished and engine.has_jobs and engine.step(self._now):
+                pass
             tick()
 
     def _plan(self, ram_bytes: int) -> PoolPlan:
