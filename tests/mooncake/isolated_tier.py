@@ -20,10 +20,31 @@ class TestContract(TierContract):
         with mooncake_store(tmp_path_factory.mktemp("store")) as (settings, _):
             yield settings
 
+    def test_error_for_one_key_is_one_miss(self, tier, mocker):
+        records, get = [record(100) for _ in range(3)], tier._store.batch_get_into
+        tier.write(records)
+
+        def second_lease_expires(*arguments):
+            first, _, third = get(*arguments)
+            return [first, -707, third]
+
+        mocker.patch.object(tier, "_store", mocker.Mock(batch_get_into=second_lease_expires))
+        assert tier.read(records) == [100, None, 100]
+        mocker.stopall()
+
     def test_hit_ends_at_any_chunk(self, tier):
         Prompt(tier, range(300), 64 << 10).write()
         for shared in (1, 255, 256, 299):
             assert Prompt(tier, [*range(shared), "other"], 64 << 10).hit() == shared
+
+
+def test_lease_that_runs_out_during_a_read_is_a_miss(tmp_path):
+    with mooncake_store(tmp_path, options=["--default_kv_lease_ttl=1"]) as (settings, _):
+        tier, written = open_tier(settings), record(64 << 20)
+        assert tier.write([written]) == 1
+        assert tier.read([written]) == [None]
+        assert tier.contains([written.key]) == [True]
+        tier.close()
 
 
 def test_full_store_loses_writes_until_it_has_evicted(tmp_path):

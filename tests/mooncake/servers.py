@@ -19,7 +19,7 @@ def raise_loopback():
 
 
 @contextmanager
-def mooncake_store(folder, port=None, size="256MB"):
+def mooncake_store(folder, port=None, size="256MB", options=()):
     """Yields a tier's settings, and the master's process."""
     raise_loopback()
     programs = Path(find_spec("mooncake").origin).parent
@@ -29,7 +29,7 @@ def mooncake_store(folder, port=None, size="256MB"):
     lender += [f"--master_server_address=127.0.0.1:{port}", "--metadata_server=P2PHANDSHAKE"]
     lender += [f"--global_segment_size={size}", "--protocol=tcp"]
     with (
-        running(master, folder / "master", port) as process,
+        running([*master, *options], folder / "master", port) as process,
         running(lender, folder / "lender", lender_port),
     ):
         settings = {"type": "mooncake", "master": f"127.0.0.1:{port}"}

@@ -123,7 +123,7 @@ def test_bound_holds_across_restarts_and_when_it_is_lowered(tmp_path):
 def test_damaged_bookkeeping_is_rebuilt(tmp_path, damage):
     tier = fs(tmp_path)
     fill(tier, 25)
-    wait_until(lambda: not tier._space._scanning.locked())
+    tier.close()
     damage(tmp_path / "kv-offload-v1/ledger")
     fill(tier, 60)
     assert 1.6 * MIB < space_used(tmp_path) <= 2 * MIB
@@ -131,10 +131,11 @@ def test_damaged_bookkeeping_is_rebuilt(tmp_path, damage):
 
 def test_start_and_first_write_do_not_wait_for_a_scan(tmp_path, mocker):
     fill(fs(tmp_path), 5)
-    with ledger.locked(Folder(tmp_path, False)) as opened:
+    with ledger.LedgerLock(Folder(tmp_path, False)) as opened:
         opened.ledger.scanned_at = 0
     scanning, done = threading.Event(), threading.Event()
-    mocker.patch.object(space.Space, "_scan", lambda self: (scanning.set(), done.wait()))
+    real = space.scan
+    mocker.patch.object(space, "scan", lambda at: (scanning.set(), done.wait(), real(at))[-1])
     tier = fs(tmp_path)
     assert scanning.wait(10)
     (written,) = fill(tier, 1)
@@ -164,7 +165,7 @@ def test_files_are_private_unless_configured_otherwise(tmp_path, group_access, m
 
 def test_without_a_bound_it_takes_a_share_of_the_free_space_and_says_so(tmp_path, logged):
     tier = fs(tmp_path, None)
-    assert tier._space.max_bytes == pytest.approx(shutil.disk_usage(tmp_path).free / 2, rel=0.2)
+    assert tier.usage()[1] == pytest.approx(shutil.disk_usage(tmp_path).free / 2, rel=0.2)
     assert "has no max_bytes, and takes" in logged[0]
 
 
@@ -227,7 +228,7 @@ def test_four_writers_killed_at_random_keep_the_bound_and_read_right(tmp_path, b
             wait_until(lambda before=size_before: log.stat().st_size > before, 120)
             time.sleep(rng.uniform(0.1, 0.6))
             assert all(writer.poll() is None for writer in writers), "a writer crashed"
-            with ledger.locked(folder):  # Or the walk would see both an evicted file and its heir.
+            with ledger.LedgerLock(folder):  # Or the walk would see a victim and its heir.
                 samples.append(space_used(root))
             victim = writers.pop(0)
             victim.kill()

@@ -52,10 +52,10 @@ words = st.lists(st.integers(0, 1), min_size=1, max_size=14)
 
 
 @given(st.integers(1, 5), st.lists(st.tuples(words, st.integers(0, 14)), max_size=8), words)
-def test_hit_is_the_longest_prefix_written_and_nothing_is_stored_twice(cell, prompts, asked):
+def test_hit_is_the_longest_prefix_written_and_nothing_is_stored_twice(full, prompts, asked):
     tier = DictTier()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("vllm_kv_offload_plugin.storage.format.grid.chunks_in", lambda *_: cell)
+        patch.setattr("vllm_kv_offload_plugin.storage.format.grid.chunks_in", lambda *_: full)
         for text, answer_from in prompts:
             prompt = Prompt(tier, text, 64)
             prompt.write(0, min(answer_from, len(text)))

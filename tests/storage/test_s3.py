@@ -1,7 +1,9 @@
 import os
 import threading
+import time
 from contextlib import nullcontext
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from unittest import mock
 
 import pytest
 from botocore.exceptions import ClientError
@@ -29,6 +31,28 @@ class TestS3(TierContract):
         heads = mocker.spy(tier._client, "head_object")
         assert tier.refresh(records) == [True] * 5
         assert heads.call_count == 0
+
+    def test_object_that_expired_is_noticed_after_the_clock_is_set_back(self, tier, settings):
+        written = record(10)
+        with mock.patch("vllm_kv_offload_plugin.storage.s3.time") as clock:
+            clock.time.return_value = time.time() + 86_400
+            tier.write([written])
+        open_tier(settings).delete([written.key])
+        assert tier.refresh([written]) == [False]
+
+    def test_archived_object_is_one_bad_value(self, tier, mocker):
+        records, get = [record(10) for _ in range(3)], tier._client.get_object
+        tier.write(records)
+        answer = {"Error": {"Code": "InvalidObjectState"}}
+        archived = ClientError(answer | {"ResponseMetadata": {"HTTPStatusCode": 403}}, "GetObject")
+
+        def get_or_refuse(**request):
+            if request["Key"].endswith(records[1].key.hex()):
+                raise archived
+            return get(**request)
+
+        mocker.patch.object(tier._client, "get_object", get_or_refuse)
+        assert tier.read(records) == [10, 0, 10]
 
 
 def test_missing_bucket_stops_the_start(settings):

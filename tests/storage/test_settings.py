@@ -1,5 +1,6 @@
 import os
 import re
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -36,6 +37,18 @@ def test_missing_extra_gives_the_command_that_installs_it(mocker, entry):
     mocker.patch.object(tier, "find_spec", return_value=None)
     with pytest.raises(ConfigError, match=re.escape(f"pip install '.[{entry['type']}]'")):
         create_tiers([entry])
+
+
+def test_client_whose_private_name_is_used_has_an_upper_bound():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    (requirement,) = project["optional-dependencies"]["valkey"]
+    assert re.search(r",<\d+\.\d+$", requirement), "a minor release may rename what is private"
+    foreign = {
+        name
+        for file in Path(tier.__file__).parent.rglob("*.py")
+        for name in re.findall(r"(?<!\bself)\.(_[a-z]\w*)", file.read_text())
+    }
+    assert foreign - {"_replace", "_ignored", "_exit"} == {"_sock"}
 
 
 def test_tier_is_found_by_entry_point(tmp_path, monkeypatch):

@@ -1,17 +1,19 @@
 import signal
 import socket
 import subprocess
+import threading
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import psutil
 import pytest
-from valkey import Valkey
+from valkey import ConnectionPool, Valkey
 from valkey.exceptions import ValkeyClusterException, ValkeyError
 
 from vllm_kv_offload_plugin.config import ConfigError
 from vllm_kv_offload_plugin.storage import create_tiers
 from vllm_kv_offload_plugin.storage.runner import Lane, TierRunner
+from vllm_kv_offload_plugin.storage.valkey import servers
 from vllm_kv_offload_plugin.testing.tiers import TierContract, open_tier, read_back, record
 
 from ..servers import free_port, program, valkey_cluster, valkey_sentinel, valkey_server, wait_until
@@ -46,14 +48,19 @@ class TestStandalone(TierContract):
         return {"type": "valkey", "url": f"redis://127.0.0.1:{port}/1"}
 
     def test_a_batch_is_one_round_trip(self, tier, mocker):
-        sends = mocker.spy(
-            tier._servers._client.connection_pool.connection_class, "send_packed_command"
-        )
+        sends = mocker.spy(ConnectionPool, "get_connection")
         records = [record(100) for _ in range(50)]
         tier.write(records)
         tier.refresh(records)
         tier.read(records)
         assert sends.call_count == 3
+
+    def test_key_of_another_type_is_one_bad_value(self, tier, port):
+        records = [record(100) for _ in range(3)]
+        tier.write(records[::2])
+        with Valkey("127.0.0.1", port, db=1) as client:
+            client.lpush(f"kv-offload:{records[1].key.hex()}", "a list")
+        assert tier.read(records) == [100, 0, 100]
 
     def test_expiry_is_set_and_renewed_by_use(self, settings, port):
         tier, written = open_tier(settings | {"ttl_s": 1000, "key_prefix": "mine:"}), record(10)
@@ -72,6 +79,13 @@ class TestCluster(TierContract):
     def settings(cls, tmp_path_factory):
         with valkey_cluster(tmp_path_factory.mktemp("cluster")) as port:
             yield {"type": "valkey", "url": f"valkey://127.0.0.1:{port}"}
+
+    def test_values_follow_a_redirection(self, tier, settings, mocker):
+        wrong = ConnectionPool.from_url(settings["url"])
+        mocker.patch("vllm_kv_offload_plugin.storage.valkey.tier.pool_for", return_value=wrong)
+        records = [record(5000, 64) for _ in range(12)]
+        assert tier.write(records) == 12
+        assert all(read_back(tier, r.key, 5064) == r.to_bytes() for r in records)
 
 
 class TestTlsAndPassword(TierContract):
@@ -175,8 +189,8 @@ def test_stores_resume_after_a_clusters_primary_goes_silent(tmp_path):
         tier = open_tier(url(port))
         assert all(takes_a_store(tier) for _ in range(20))
         sockets = len(psutil.Process().net_connections())
-        servers = {child.pid: child for child in psutil.Process().children()}
-        servers[named.info()["process_id"]].suspend()
+        children = {child.pid: child for child in psutil.Process().children()}
+        children[named.info()["process_id"]].suspend()
         wait_until(lambda: all(takes_a_store(tier) for _ in range(20)), 60)
         assert len(psutil.Process().net_connections()) <= sockets + 1
 
@@ -205,3 +219,42 @@ def test_full_server_is_mostly_kv_goes_on_storing_and_loses_little_to_reads(tmp_
 def test_sentinel_is_refused_with_the_fix(tmp_path):
     with valkey_sentinel(tmp_path) as port, pytest.raises(ConfigError, match="follows the primary"):
         open_tier(url(port))
+
+
+@contextmanager
+def slow_link(port, flowing):
+    """Yields the port of a relay for one connection. It passes 64 KiB in 10 ms while `flowing`."""
+
+    def relay(source, target):
+        with suppress(OSError), source, target:
+            while flowing.wait() and (data := source.recv(64 << 10)):
+                target.sendall(data)
+                time.sleep(0.01)
+
+    def serve():
+        ends = listener.accept()[0], socket.create_connection(("127.0.0.1", port))
+        threading.Thread(target=relay, args=ends, daemon=True).start()
+        relay(*reversed(ends))
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 64 << 10)
+        threading.Thread(target=serve, daemon=True).start()
+        yield listener.getsockname()[1]
+        flowing.set()
+
+
+@pytest.mark.parametrize("is_secured", [False, True])
+def test_link_that_is_slow_moves_a_value_and_only_silence_times_out(
+    port, secured, is_secured, monkeypatch
+):
+    monkeypatch.setattr(servers, "_REPLY_TIMEOUT_S", 1.0)
+    flowing, written = threading.Event(), record(12 << 20)  # It takes two seconds or so.
+    flowing.set()
+    with slow_link(int(secured[0].split(":")[1]) if is_secured else port, flowing) as relay:
+        tls = {"url": f"valkeys://:s3cret%2Fword@127.0.0.1:{relay}{secured[1]}"}
+        tier = open_tier(url(relay) | (tls if is_secured else {}))
+        assert tier.write([written]) == 1
+        assert read_back(tier, written.key, written.size) == written.to_bytes()
+        flowing.clear()
+        with pytest.raises(TimeoutError):
+            tier.write([record(2 << 20)])

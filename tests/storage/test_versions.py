@@ -31,7 +31,7 @@ def version_1_prompts(tier):
 
 
 def version_2_prompts(tier):
-    """One that crosses into a second cell, and one that forks from it."""
+    """One that is longer than a full pack, and one that forks from it."""
     return [Prompt(tier, range(1003), 32), Prompt(tier, [0, 1, "fork", 3], 32)]
 
 

@@ -1,7 +1,7 @@
 """What one job can do with a tier, across all the forms in which a worker's KV may be stored.
 
-A worker writes in one *shape*, under one secret. It also reads the shapes and secrets that earlier
-engines have used. A shape cuts a block into *slices*, each with records of its own: one for each KV
+A worker writes in one layout, under one secret. It also reads the layouts and secrets that earlier
+engines have used. A layout cuts a block into slices, each with records of its own: one for each KV
 head if the records are to fit any TP size, and otherwise just one.
 """
 
@@ -44,23 +44,23 @@ class TierAccess:
     def __init__(
         self,
         store: Store,
-        shapes: Sequence[RecordLayout],
+        layouts: Sequence[RecordLayout],
         adapter: bytes,
         keys: Keys,
         progress: Progress,
         go_on: Callable[[], bool],
     ) -> None:
-        """The first of `shapes` is the one to write."""
-        self._store, self._shapes, self._adapter, self._keys = store, shapes, adapter, keys
+        """The first of `layouts` is the one to write."""
+        self._store, self._layouts, self._adapter, self._keys = store, layouts, adapter, keys
         self._progress, self._go_on = progress, go_on
 
-    def _slices(self, shape: RecordLayout, secret: Secret | None) -> list[RecordAccess]:
+    def _slices(self, layout: RecordLayout, secret: Secret | None) -> list[RecordAccess]:
         store, slices = self._store, []
         tier = EncryptedTier(store.tier, secret) if secret else store.tier
-        for namespace, pool in shape.slices:
-            named = namespace._replace(model=_model_of(shape, secret))
+        for namespace, pool in layout.slices:
+            named = namespace._replace(model=_model_of(layout, secret))
             catalog = Catalog(
-                store.layout, store.tier, shape.chunk_bytes, named, self._adapter, self._keys
+                store.layout, store.tier, layout.chunk_bytes, named, self._adapter, self._keys
             )
             slices.append(
                 RecordAccess(tier, catalog, pool, self._progress, self._go_on, store.labels)
@@ -68,17 +68,17 @@ class TierAccess:
         return slices
 
     def _written(self) -> list[RecordAccess]:
-        return self._slices(self._shapes[0], self._store.secrets[0])
+        return self._slices(self._layouts[0], self._store.secrets[0])
 
     def _readable(self) -> Iterator[list[RecordAccess]]:
         """A form that has no label in the tier costs a miss nothing."""
         yield self._written()
         labels = self._store.labels
-        forms = [(shape, secret) for secret in self._store.secrets for shape in self._shapes]
-        for shape, secret in forms[1:]:
-            is_labelled = labels.has_version_1 if shape.is_of_version_1 else labels.has_any_version
-            if is_labelled(_model_of(shape, secret)):
-                yield self._slices(shape, secret)
+        forms = [(layout, secret) for secret in self._store.secrets for layout in self._layouts]
+        for layout, secret in forms[1:]:
+            is_labelled = labels.has_version_1 if layout.is_of_version_1 else labels.has_any_version
+            if is_labelled(_model_of(layout, secret)):
+                yield self._slices(layout, secret)
 
     def probe(self, search: Search) -> Holdings:
         found, limit = [], search.wanted.stop - 1
@@ -111,9 +111,9 @@ class TierAccess:
         tier, progress, slices = self._store.tier, self._progress, self._written()
         for number, records in enumerate(slices, 1):
             records.write(parts, used_ns, most_bytes * number / len(slices))
-        shape, secret = self._shapes[0], self._store.secrets[0]
-        if (label := shape.slices[0][0].label) and (progress.size or not progress.dropped_records):
-            write_label(tier, _model_of(shape, secret), label, used_ns)
+        layout, secret = self._layouts[0], self._store.secrets[0]
+        if (label := layout.slices[0][0].label) and (progress.size or not progress.dropped_records):
+            write_label(tier, _model_of(layout, secret), label, used_ns)
         progress.usage = tier.usage() if progress.size else None
 
     def forget(self) -> None:
@@ -128,8 +128,8 @@ class TierAccess:
         self._progress.missing = dict(sorted(found, reverse=True))  # The lowest end comes last.
 
 
-def _model_of(shape: RecordLayout, secret: Secret | None) -> bytes:
-    model = shape.slices[0][0].model
+def _model_of(layout: RecordLayout, secret: Secret | None) -> bytes:
+    model = layout.slices[0][0].model
     return secret.disguise(model) if secret else model
 
 

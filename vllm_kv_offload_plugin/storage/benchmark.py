@@ -1,10 +1,8 @@
 """Moves one long prompt to a tier and back by the code that a worker runs, checksums included."""
 
-import mmap
 import os
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import partial
 from itertools import count
 from operator import methodcaller
@@ -18,6 +16,7 @@ from .format.catalog import Namespace
 from .format.grid import pack_chunks
 from .records.pool_bytes import PoolBytes
 from .runner import TierRunner
+from .scratch import Scratch
 from .tier import Tier
 from .work import READ_JOB_BYTES, Lane, Part, Progress
 
@@ -36,14 +35,11 @@ class TierBench:
         layout = KVLayout((KVGroup(0, Kind.FULL, chunk_tokens),), chunk_tokens)
         self._chunks = range(max(size // chunk_bytes, 1))
         self._chunk_bytes = chunk_bytes
-        memory = mmap.mmap(-1, len(self._chunks) * chunk_bytes, flags=mmap.MAP_PRIVATE)
-        with suppress(OSError):  # As the pool does.
-            memory.madvise(mmap.MADV_HUGEPAGE)
-        self.pool = np.frombuffer(memory, np.uint8)
+        self.pool = Scratch().take(len(self._chunks) * chunk_bytes)
         self.pool.reshape(-1, chunk_bytes)[:] = np.frombuffer(os.urandom(chunk_bytes), np.uint8)
         in_pool = PoolBytes(self.pool, chunk_bytes, [1], [[range(chunk_bytes)]])
         self._store = Store(tier, layout)
-        self._shape = RecordLayout([(_NAMESPACE, in_pool)], chunk_bytes)
+        self._layout = RecordLayout([(_NAMESPACE, in_pool)], chunk_bytes)
         self._pack_chunks = pack_chunks(layout, tier, chunk_bytes)
         self._job_ids = count()
         self._keys = Keys()
@@ -59,7 +55,7 @@ class TierBench:
             Lane.WRITE, [methodcaller("write", [p], time.time_ns()) for p in parts]
         )
         if any(progress.dropped_records for progress in done):
-            raise OSError("it had no room for the benchmark's records")
+            raise OSError("it had no space for the benchmark's records")
         return rate
 
     def read(self) -> float:
@@ -76,7 +72,7 @@ class TierBench:
         return [Part(0, blocks, blocks, self._chunks) for blocks in stretches]
 
     def _work(self, job: _Job, progress: Progress, go_on: Callable[[], bool]) -> None:
-        job(TierAccess(self._store, [self._shape], b"", self._keys, progress, go_on))
+        job(TierAccess(self._store, [self._layout], b"", self._keys, progress, go_on))
 
     def _run(self, lane: Lane, jobs: Sequence[_Job]) -> tuple[float, list[Progress]]:
         started = time.perf_counter()
@@ -93,7 +89,7 @@ class TierBench:
 
     def delete(self) -> None:
         keys, self._keys = self._keys, Keys()
-        TierAccess(self._store, [self._shape], b"", keys, Progress(), lambda: True).forget()
+        TierAccess(self._store, [self._layout], b"", keys, Progress(), lambda: True).forget()
 
     def close(self) -> None:
         try:

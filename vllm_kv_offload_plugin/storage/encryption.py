@@ -5,11 +5,10 @@ import os
 import re
 from collections.abc import Sequence
 from importlib.metadata import version
-from itertools import accumulate
 
 from ..config import ConfigError
 from .format.envelope import Secret, sealed_size, sealed_start
-from .scratch import Scratch, whole_pages
+from .scratch import Scratch
 from .tier import PAGE_BYTES, Buffer, Record, Tier, require_extra
 
 _KEY_BYTES = 32
@@ -71,7 +70,7 @@ class EncryptedTier(Tier):
         self._tier.delete(keys)
 
     def read(self, records: Sequence[Record]) -> list[int | None]:
-        envelopes = _room([sealed_size(record.size) for record in records])
+        envelopes = _scratch.take_each([sealed_size(record.size) for record in records])
         sizes = self._tier.read(list(map(_holding, records, envelopes)))
         return [
             size and r.size * (size == len(e) and self._secret.open(r.key, e, r.size, r.buffers))
@@ -79,22 +78,16 @@ class EncryptedTier(Tier):
         ]
 
     def read_start(self, record: Record, size: int) -> bool:
-        (envelope,) = _room([sealed_start(record.size, size)])
+        (envelope,) = _scratch.take_each([sealed_start(record.size, size)])
         if is_there := self._tier.read_start(_holding(record, envelope), sealed_size(size)):
             self._secret.open(record.key, envelope, size, record.buffers)
         return is_there
 
     def write(self, records: Sequence[Record]) -> int:
-        envelopes = _room([sealed_size(record.size) for record in records])
+        envelopes = _scratch.take_each([sealed_size(record.size) for record in records])
         for record, envelope in zip(records, envelopes, strict=True):
             self._secret.seal(record.key, record.buffers, envelope)
         return self._tier.write(list(map(_holding, records, envelopes)))
-
-
-def _room(sizes: Sequence[int]) -> list[Buffer]:
-    starts = list(accumulate(map(whole_pages, sizes), initial=0))
-    memory = _scratch.take(starts[-1])
-    return [memory[start : start + size] for start, size in zip(starts, sizes, strict=False)]
 
 
 def _holding(record: Record, envelope: Buffer) -> Record:

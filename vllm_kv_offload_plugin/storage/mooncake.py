@@ -4,9 +4,7 @@ import json
 import socket
 import subprocess
 import sys
-import threading
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import Any, Literal
 
 import numpy as np
@@ -17,8 +15,9 @@ from .scratch import Scratch
 from .tier import LARGE_PACK_BYTES, Buffer, Record, Tier, TierSettings, require_extra
 
 _KEYS_AT_ONCE = 1024
-_NO_ROOM, _WRONG_SIZE, _BEING_WRITTEN, _NOT_FOUND, _EXISTS = -200, -600, -703, -704, -705
-_ABSENT = (_BEING_WRITTEN, _NOT_FOUND)
+_NO_SPACE, _WRONG_SIZE, _EXISTS = -200, -600, -705
+# These concern one key alone, which is absent, is being written, or has outlasted its lease.
+_KEY_ERRORS = range(-799, -699)
 _TRIAL_TIMEOUT_S = 8
 _TRIAL = """
 import json, os, sys
@@ -49,7 +48,6 @@ class MooncakeTier(Tier):
         require_extra("mooncake", "mooncake", package="mooncake-transfer-engine-non-cuda")
         self._store: Any = None
         self._scratch = Scratch()
-        self._own = threading.local()
         # The client must never be left with memory that has been freed, as when a thread ends.
         self._registered: dict[int, Buffer] = {}
 
@@ -72,43 +70,42 @@ class MooncakeTier(Tier):
     def _names(self, keys: Sequence[bytes]) -> list[str]:
         return [self.settings.key_prefix + key.hex() for key in keys]
 
-    def _call(self, method: str, *columns: Sequence[Any], allows: Sequence[int] = ()) -> list[int]:
+    def _call(self, method: str, *columns: Sequence[Any], allows: int = 0) -> list[int]:
         codes: list[int] = []
         options = {"force": True} if method == "batch_remove" else {}  # In spite of leases.
         for first in range(0, len(columns[0]), _KEYS_AT_ONCE):
             batch = [column[first : first + _KEYS_AT_ONCE] for column in columns]
             codes += getattr(self._store, method)(*batch, **options)
-        errors = [code for code in codes if code < 0 and code not in allows]
+        errors = [code for code in codes if code < 0 and code != allows and code not in _KEY_ERRORS]
         if errors or len(codes) != len(columns[0]):
             raise ConnectionError(f"Mooncake's {method} failed with the codes {errors[:3]}")
         return codes
 
-    def _room(self, sizes: Sequence[int]) -> list[Buffer]:
-        starts = list(accumulate(sizes, initial=0))
-        memory: Buffer | None = getattr(self._own, "memory", None)
-        if memory is None or len(memory) < starts[-1]:
-            if memory is not None and not self._store.unregister_buffer(memory.ctypes.data):
-                del self._registered[memory.ctypes.data]
-            self._own.memory = None
-            memory = self._scratch.take(max(starts[-1], self.pack_bytes + (1 << 20)))
+    def _registered_buffers(self, sizes: Sequence[int]) -> list[Buffer]:
+        before = self._scratch.memory.ctypes.data
+        self._scratch.take(self.pack_bytes + (1 << 20))
+        buffers, memory = self._scratch.take_each(sizes), self._scratch.memory
+        if memory.ctypes.data not in self._registered:
+            if before in self._registered and not self._store.unregister_buffer(before):
+                del self._registered[before]
             if code := self._store.register_buffer(memory.ctypes.data, len(memory)):
                 raise OSError(f"Mooncake refused to register a buffer, with the code {code}")
-            self._own.memory = self._registered[memory.ctypes.data] = memory
-        return [memory[start : start + size] for start, size in zip(starts, sizes, strict=False)]
+            self._registered[memory.ctypes.data] = memory
+        return buffers
 
     def contains(self, keys: Sequence[bytes]) -> list[bool]:
         return [code == 1 for code in self._call("batch_is_exist", self._names(keys))]
 
     def _get(self, records: Sequence[Record], sizes: Sequence[int]) -> list[int | None]:
         """A value that is longer than its size here counts as one byte longer."""
-        room, names = self._room(sizes), self._names([record.key for record in records])
-        places = [buffer.ctypes.data for buffer in room]
-        codes = self._call("batch_get_into", names, places, sizes, allows=(*_ABSENT, _WRONG_SIZE))
-        for record, buffer, code in zip(records, room, codes, strict=True):
+        buffers, names = self._registered_buffers(sizes), self._names([r.key for r in records])
+        places = [buffer.ctypes.data for buffer in buffers]
+        codes = self._call("batch_get_into", names, places, sizes, allows=_WRONG_SIZE)
+        for record, buffer, code in zip(records, buffers, codes, strict=True):
             if code > 0:
                 record.fill(buffer[: record.size])
         return [
-            None if code in _ABSENT else size + 1 if code == _WRONG_SIZE else code
+            None if code in _KEY_ERRORS else size + 1 if code == _WRONG_SIZE else code
             for code, size in zip(codes, sizes, strict=True)
         ]
 
@@ -120,20 +117,20 @@ class MooncakeTier(Tier):
 
     def write(self, records: Sequence[Record]) -> int:
         sizes = [record.size for record in records]
-        room, names = self._room(sizes), self._names([record.key for record in records])
-        for record, buffer in zip(records, room, strict=True):
+        buffers, names = self._registered_buffers(sizes), self._names([r.key for r in records])
+        for record, buffer in zip(records, buffers, strict=True):
             np.concatenate(record.buffers, out=buffer)
-        places = [buffer.ctypes.data for buffer in room]
-        codes = self._call("batch_put_from", names, places, sizes, allows=(_NO_ROOM, _EXISTS))
-        return [*codes, _NO_ROOM].index(_NO_ROOM)
+        places = [buffer.ctypes.data for buffer in buffers]
+        codes = self._call("batch_put_from", names, places, sizes, allows=_NO_SPACE)
+        return [*(code in (0, _EXISTS) for code in codes), False].index(False)
 
     def delete(self, keys: Sequence[bytes]) -> None:
-        self._call("batch_remove", self._names(keys), allows=_ABSENT)
+        self._call("batch_remove", self._names(keys))
 
     def close(self) -> None:
         if self._store is not None:
             self._store.close()
-            self._store, self._own = None, threading.local()
+            self._store = None
             self._registered.clear()
 
 

@@ -9,18 +9,20 @@ from typing import Any, NamedTuple
 
 from ..config import ConfigError
 from ..logs import logger
+from .format.record import KEY_BYTES
 from .health import Health, describe
 from .threads import Threads
 from .tier import Tier
 from .work import Lane, Progress
 
-_OPEN_TIMEOUT_S = 10.0
+# Only a tier that hangs takes this long: one that is down says so sooner.
+_OPEN_TIMEOUT_S = 60.0
+# The first probes find every cache cold, on a host that is still busy with the start.
+_FIRST_PROBE_PATIENCE = 8
 # A busy host can make one probe late. Several in a row mean that the tier is slow.
 _LATE_PROBES_TOLERATED = 3
 # Writes give way to reads, but not for so long that constant reading starves them.
 _WRITE_YIELD_S = 0.05
-
-
 _THREAD_COUNTS = {Lane.PROBE: 8, Lane.READ: 8, Lane.WRITE: 4}
 
 Work = Callable[[Progress, Callable[[], bool]], Any]
@@ -29,14 +31,14 @@ Work = Callable[[Progress, Callable[[], bool]], Any]
 
 class Ending(NamedTuple):
     job_id: int
-    success: bool
-    stuck: bool
-    """The job may still touch its frames. It is reported again, as `late`, if it ends."""
-    late: bool
     progress: Progress
-    seconds: float
-    value: Any
     is_up: bool
+    success: bool = False
+    stuck: bool = False
+    """The job may still touch its frames. It is reported again, as `late`, if it ends."""
+    late: bool = False
+    seconds: float = 0.0
+    value: Any = None
 
 
 @dataclass(slots=True)
@@ -64,6 +66,7 @@ class TierRunner:
         self._jobs: dict[int, _Job] = {}
         self._refused: list[Ending] = []
         self._late_probes = 0
+        self._probe_patience = _FIRST_PROBE_PATIENCE
         self._busy_until = dict.fromkeys(Lane, 0.0)
         self._reading: set[int] = set()
         self._no_reads = threading.Event()
@@ -71,8 +74,15 @@ class TierRunner:
         self._opening, self._is_open = threading.Lock(), False
 
     def open(self) -> None:
+        """Waits for the tier's first answer too, so that no request pays for a connection."""
+
+        def warm_up() -> None:
+            self._ensure_open()
+            if self.tier.settings.reads:
+                self.tier.contains([bytes(KEY_BYTES)])
+
         try:
-            self._threads[Lane.PROBE].submit(self._ensure_open).result(_OPEN_TIMEOUT_S)
+            self._threads[Lane.PROBE].submit(warm_up).result(_OPEN_TIMEOUT_S)
         except ConfigError:
             raise
         except Exception as error:  # A server that is down now may be up later.
@@ -92,6 +102,7 @@ class TierRunner:
 
     def submit(self, job_id: int, lane: Lane, work: Work, timeout_s: float) -> None:
         now = self._clock()
+        timeout_s *= self._probe_patience if lane is Lane.PROBE else 1
         job = _Job(lane, timeout_s, now + timeout_s)
         if not self._health[lane].allows(now):
             self._refused.append(self._ending(job_id, job))
@@ -166,7 +177,7 @@ class TierRunner:
         if job.lane is not Lane.WRITE or job.progress.size:
             health.succeeded()
         if job.lane is Lane.PROBE:
-            self._late_probes = 0
+            self._late_probes, self._probe_patience = 0, 1
         # Jobs overlap. Count each moment once, so that bytes over seconds is the tier's rate.
         seconds = max(job.ended_at - max(job.started_at, self._busy_until[job.lane]), 0.0)
         self._busy_until[job.lane] = max(job.ended_at, self._busy_until[job.lane])
@@ -176,7 +187,7 @@ class TierRunner:
         self._end_read(job_id)
         never_started = job.future.cancel()
         if job.lane is Lane.PROBE:
-            self._late_probes += 1
+            self._late_probes, self._probe_patience = self._late_probes + 1, 1
             if self._late_probes >= _LATE_PROBES_TOLERATED:
                 cause = f"no answer within probe_timeout_s ({job.timeout_s:g} s)"
                 self._health[job.lane].failed(now, cause)
@@ -188,20 +199,9 @@ class TierRunner:
         del self._jobs[job_id]  # It touches no frame, so it can be forgotten.
         return self._ending(job_id, job)
 
-    def _ending(
-        self,
-        job_id: int,
-        job: _Job,
-        *,
-        success: bool = False,
-        stuck: bool = False,
-        late: bool = False,
-        seconds: float = 0.0,
-        value: Any = None,
-    ) -> Ending:
-        is_up = self._health[Lane.READ].is_up and self._health[Lane.WRITE].is_up
-        progress = Progress() if stuck or late else job.progress
-        return Ending(job_id, success, stuck, late, progress, seconds, value, is_up)
+    def _ending(self, job_id: int, job: _Job, **outcome: Any) -> Ending:
+        is_up = all(health.is_up for health in self._health.values())
+        return Ending(job_id, Progress() if job.stuck else job.progress, is_up, **outcome)
 
     def close(self, flush_until: float) -> bool:
         """Let writes finish until then. Returns whether no job touches the pool any more."""

@@ -7,6 +7,7 @@ from contextlib import closing, suppress
 from typing import Any, ClassVar, Literal
 from urllib.parse import urlsplit
 
+import numpy as np
 from cachetools import LRUCache
 from pydantic import Field, field_validator
 
@@ -21,6 +22,8 @@ _USE_PERIOD_S = 600
 _REMEMBERED_KEYS = 100_000
 _BUSY = (408, 429)
 _BEYOND_THE_END = 416
+_ARCHIVED = "InvalidObjectState"
+_PIECE_BYTES = 4 << 20
 # A metadata service that is briefly away looks like having no credentials at all.
 _CREDENTIAL_PAUSES_S = (0.5, 1.5)
 
@@ -163,7 +166,7 @@ class S3Tier(Tier):
 
     def _is_marked(self, key: bytes) -> bool:
         with self._lock:
-            return self._periods.get(key, 0) >= self._period(time.time())
+            return self._periods.get(key) == self._period(time.time())
 
     def _mark(self, key: bytes) -> bool:
         """Returns whether the object is there. Another engine may have marked it already."""
@@ -180,27 +183,22 @@ class S3Tier(Tier):
 
     def read(self, records: Sequence[Record]) -> list[int | None]:
         # A probe reads single records, which must not queue behind transfers.
-        return (
-            list(map(self._read, records))
-            if len(records) == 1
-            else self._reads.map(self._read, records)
-        )
-
-    def _read(self, record: Record) -> int | None:
-        response = self._request("get_object", record.key)
-        return None if response is None else _receive(response, record)
+        if len(records) == 1:
+            return [self._read(records[0])]
+        return self._reads.map(self._read, records)
 
     def read_start(self, record: Record, size: int) -> bool:
         part = {"Range": f"bytes=0-{record.size - 1}"} if record.size < size else {}
+        return self._read(record, **part) is not None
+
+    def _read(self, record: Record, **part: str) -> int | None:
         try:
             response = self._request("get_object", record.key, **part)
         except self._client.exceptions.ClientError as error:
-            if _status(error) != _BEYOND_THE_END:
+            if _status(error) != _BEYOND_THE_END and error.response["Error"]["Code"] != _ARCHIVED:
                 raise
-            return True
-        if response is not None:
-            _receive(response, record)
-        return response is not None
+            return 0  # This one object is of no use.
+        return None if response is None else _receive(response, record)
 
     def write(self, records: Sequence[Record]) -> int:
         self._writes.map(lambda r: self._request("put_object", r.key, Body=r.to_bytes()), records)
@@ -230,15 +228,15 @@ def _status(error: Any) -> int:
 
 
 def _receive(response: Any, record: Record) -> int:
-    """Straight from http.client into the buffers: the layers above it copy, and hold the GIL."""
+    """The body's own `readinto` would copy while it holds the GIL, which numpy does not."""
     size = left = int(response["ContentLength"])
     with closing(response["Body"]) as body:
-        stream = body._raw_stream
         for buffer in record.buffers:
-            wanted = buffer[:left]
-            if stream._fp.readinto(wanted.data) < len(wanted):
-                raise ConnectionError("the server's reply was cut off")
-            left -= len(wanted)
-        if not left:
-            stream.release_conn()  # Or closing would end the connection too.
+            rest = buffer[:left]
+            left -= len(rest)
+            while len(rest):
+                if not (piece := body.read(min(len(rest), _PIECE_BYTES))):
+                    raise ConnectionError("the server's reply was cut off")
+                rest[: len(piece)] = np.frombuffer(piece, np.uint8)
+                rest = rest[len(piece) :]
     return size

@@ -2,25 +2,28 @@
 
 import mmap
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
+from itertools import accumulate
 
 import numpy as np
 
-from .tier import PAGE_BYTES, Buffer
+from .tier import Buffer, whole_pages
 
 
 class Scratch(threading.local):
-    _memory: Buffer = np.empty(0, np.uint8)
+    memory: Buffer = np.empty(0, np.uint8)
 
     def take(self, size: int) -> Buffer:
         """Page-aligned, and this thread's own until its next call."""
-        if len(self._memory) < size:
+        if len(self.memory) < size:
             pages = mmap.mmap(-1, whole_pages(size), flags=mmap.MAP_PRIVATE)
             with suppress(OSError):
                 pages.madvise(mmap.MADV_HUGEPAGE)
-            self._memory = np.frombuffer(pages, dtype=np.uint8)
-        return self._memory[:size]
+            self.memory = np.frombuffer(pages, dtype=np.uint8)
+        return self.memory[:size]
 
-
-def whole_pages(size: int) -> int:
-    return -(-size // PAGE_BYTES) * PAGE_BYTES
+    def take_each(self, sizes: Sequence[int]) -> list[Buffer]:
+        starts = list(accumulate(map(whole_pages, sizes), initial=0))
+        memory = self.take(starts[-1])
+        return [memory[start : start + size] for start, size in zip(starts, sizes, strict=False)]

@@ -144,7 +144,7 @@ class Tier(ABC):
 
     @abstractmethod
     def write(self, records: Sequence[Record]) -> int:
-        """Publish each value whole or not at all. Returns how many of the first ones had room."""
+        """Publish each value whole or not at all. Returns how many of the first ones had space."""
 
     @abstractmethod
     def delete(self, keys: Sequence[bytes]) -> None:
@@ -175,6 +175,10 @@ class Tier(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Free connections and threads."""
+
+
+def whole_pages(size: int) -> int:
+    return -(-size // PAGE_BYTES) * PAGE_BYTES
 
 
 def page_aligned(size: int) -> Buffer:

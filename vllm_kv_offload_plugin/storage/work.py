@@ -38,7 +38,7 @@ RecordName = tuple[int, int, int, bytes]
 """A group, a start, an end, and keys.
 
 For a plain record, these are blocks and the last chunk's key. For full attention, they are chunks
-of one cell from its start, and the keys of all.
+from a multiple of `pack_chunks` up to the next at most, and the keys of all.
 """
 
 

@@ -21,7 +21,7 @@ _DEPTH = struct.Struct(">I")
 
 
 class Namespace(NamedTuple):
-    """Digests of all that shaped the bytes, beyond the tokens."""
+    """Digests of all that the bytes depend on, beyond the tokens."""
 
     model: bytes
     """The same on all ranks. Keys start with it, so that a model's records can be told apart."""

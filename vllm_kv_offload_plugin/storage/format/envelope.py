@@ -38,7 +38,9 @@ class Secret:
     """One of a tier's encryption keys."""
 
     def __init__(self, key: bytes) -> None:
-        self._key = key
+        from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+        self._key, self._aes = key, AESGCM
         self._id = self._derive(b"id")[:8]
 
     def _derive(self, purpose: bytes, content: bytes = b"") -> bytes:
@@ -49,9 +51,7 @@ class Secret:
         return self._derive(b"names", digest)
 
     def _cipher(self, salt: bytes) -> Any:
-        from cryptography.hazmat.primitives.ciphers.aead import AESGCM
-
-        return AESGCM(self._derive(b"record", salt))
+        return self._aes(self._derive(b"record", salt))
 
     def seal(self, name: bytes, plain: Sequence[Buffer], sealed: Buffer) -> None:
         size, salt = sum(map(len, plain)), os.urandom(_SALT_BYTES)

@@ -28,10 +28,10 @@ def blank(most_chunks: int) -> list[Buffer]:
     return record.blank([_payload(most_chunks)])
 
 
-def ids_in(key: bytes, buffers: Sequence[Buffer], stored_size: int) -> Buffer | None:
-    """None if it is damaged."""
+def ids_in(key: bytes, buffers: Sequence[Buffer], stored_size: int) -> Buffer:
+    """It has no rows if the record is damaged."""
     if not record.is_intact(key, buffers, stored_size, VERSION):
-        return None
+        return np.empty((0, ID_BYTES), np.uint8)
     count, ids = np.split(buffers[0], [_COUNT.itemsize])
     return ids.reshape(-1, ID_BYTES)[: count.view(_COUNT)[0]]
 

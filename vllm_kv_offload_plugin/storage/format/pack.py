@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from ..tier import PAGE_BYTES, Buffer, page_aligned
+from ..tier import PAGE_BYTES, Buffer, page_aligned, whole_pages
 from .record import KEY_BYTES
 
 VERSION = 2
@@ -45,7 +45,7 @@ class Pack(NamedTuple):
     def head_bytes(self) -> int:
         """Chunks of whole pages start on a page, as O_DIRECT needs."""
         size = _FIELDS.size + _CHECKSUM_BYTES * self.chunks
-        return size if self.chunk_bytes % PAGE_BYTES else -(-size // PAGE_BYTES) * PAGE_BYTES
+        return size if self.chunk_bytes % PAGE_BYTES else whole_pages(size)
 
     @property
     def size(self) -> int:

@@ -12,7 +12,6 @@ from ..tier import key_named
 
 FOLDER_NAME = "kv-offload-v1"
 SHARDS = 64
-BLOCK_BYTES = 4096
 GONE = (errno.ENOENT, errno.ESTALE)
 """A network file system gives the second for a file that another host has deleted."""
 
@@ -52,12 +51,18 @@ class Folder:
         return fd
 
     def records_in(self, shard: int) -> Iterator[tuple[bytes, os.stat_result]]:
-        with os.scandir(self.shards[shard]) as entries:
+        with unless_gone(), os.scandir(self.shards[shard]) as entries:
             for entry in entries:
                 key = entry.name.endswith(".kv") and key_named(entry.name[:-3])
                 if key and shard_of(key) == shard and entry.is_file(follow_symlinks=False):
                     with unless_gone():
                         yield key, entry.stat(follow_symlinks=False)
+
+    def changed_ns(self, shard: int) -> int | None:
+        """When an entry of the shard last appeared or disappeared."""
+        with unless_gone():
+            return os.stat(self.shards[shard]).st_mtime_ns
+        return None
 
     def is_in_memory(self) -> bool:
         path = self.path.resolve()

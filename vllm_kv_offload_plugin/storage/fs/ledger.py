@@ -7,9 +7,10 @@ import fcntl
 import os
 import secrets
 import struct
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import Self
 
 import xxhash
 
@@ -20,6 +21,9 @@ UNKNOWN = -1
 _MAGIC = b"KVOL"
 _VERSION = 1
 _BODY = struct.Struct(f"<4sIQq{3 * SHARDS}q")
+_TURN_S = 0.01
+# Long enough for those who wait to wake up: flock does not serve them in order.
+_PAUSE_S = 0.005
 
 
 @dataclass
@@ -41,6 +45,10 @@ class Ledger:
         self.removed[shard] += size
         if self.used[shard] != UNKNOWN:
             self.used[shard] = max(self.used[shard] - size, 0)
+
+    def changes(self, shard: int) -> tuple[int, int, int]:
+        """Differs whenever an engine has added a record to the shard, or removed one."""
+        return self.generation, self.added[shard], self.removed[shard]
 
     def correct(self, shard: int, scanned: int, before: "Ledger") -> None:
         """A scan that began at `before` found `scanned` bytes."""
@@ -68,11 +76,37 @@ class Ledger:
         return cls(secrets.randbits(64), 0, [UNKNOWN] * SHARDS, [0] * SHARDS, [0] * SHARDS)
 
 
-class OpenLedger:
-    def __init__(self, fd: int) -> None:
-        self._fd = fd
-        self._saved = os.pread(fd, 2 * _BODY.size, 0)
-        self.ledger = Ledger.decode(self._saved)
+class LedgerLock:
+    """The lock under which records appear and disappear. Reads don't take it."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+
+    def __enter__(self) -> Self:
+        while True:
+            with ExitStack() as stack:
+                self._fd = self._folder.create_file(self._folder.ledger, os.O_RDWR)
+                stack.callback(os.close, self._fd)
+                fcntl.flock(self._fd, fcntl.LOCK_EX)
+                if os.fstat(self._fd).st_nlink:  # Or it was deleted, and others lock a new one.
+                    self._turn_ends = time.monotonic() + _TURN_S
+                    self._saved = os.pread(self._fd, 2 * _BODY.size, 0)
+                    self.ledger = Ledger.decode(self._saved)
+                    stack.callback(self.save)
+                    self._release = stack.pop_all().close
+                    return self
+
+    def __exit__(self, *error: object) -> None:
+        self._release()
+
+    def give_way(self) -> bool:
+        """Call this in every loop. Returns whether others had the lock, so that `ledger` is new."""
+        if time.monotonic() < self._turn_ends:
+            return False
+        self._release()
+        time.sleep(_PAUSE_S)
+        self.__enter__()
+        return True
 
     def save(self) -> None:
         data = self.ledger.encode()
@@ -81,21 +115,3 @@ class OpenLedger:
             if len(self._saved) > len(data):
                 os.ftruncate(self._fd, len(data))
             self._saved = data
-
-
-@contextmanager
-def locked(folder: Folder) -> Iterator[OpenLedger]:
-    """The lock under which records appear and disappear. Reads don't take it."""
-    while True:
-        fd = folder.create_file(folder.ledger, os.O_RDWR)
-        try:
-            fcntl.flock(fd, fcntl.LOCK_EX)
-            if os.fstat(fd).st_nlink:  # Or it was deleted meanwhile, and others lock a new one.
-                opened = OpenLedger(fd)
-                try:
-                    yield opened
-                finally:
-                    opened.save()
-                return
-        finally:
-            os.close(fd)

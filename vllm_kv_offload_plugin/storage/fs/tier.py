@@ -6,7 +6,6 @@ import shutil
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from pydantic import Field, field_validator
@@ -14,20 +13,18 @@ from pydantic import Field, field_validator
 from ...config import ConfigError, Size
 from ...logs import logger
 from ...sizes import format_size
-from ..threads import Threads
 from ..tier import LARGE_PACK_BYTES, Listing, Record, Tier, TierSettings
 from .files import Files
 from .folder import GONE, SHARDS, Folder, unless_gone
-from .ledger import UNKNOWN, locked
-from .space import Age, Space, footprint
+from .ledger import UNKNOWN, LedgerLock
+from .scan import Age, footprint
+from .space import Space, remove
 
 _SMALLEST_BOUND = 1 << 20
 _DEFAULT_SHARE = 0.5
-# One claim takes at most this share of the bound, so that several writers fit.
-_CLAIM_SHARE = 1 / 32
 _FULL = (errno.ENOSPC, errno.EDQUOT)
-# Other programs, and our other writers, may take the room that was made.
-_TRIES_WHEN_FULL = 3
+# Other programs, and our other writers, may take the space that was made.
+_TRIES = 3
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 _WRONG_PATH = (errno.EACCES, errno.EPERM, errno.ENOTDIR, errno.EEXIST, errno.EROFS, errno.ENOENT)
 
@@ -59,10 +56,9 @@ class FsTier(Tier):
                 f"root_dir {settings.root_dir!r} names an unknown user's home. Give a full path."
             ) from None
         self._folder = Folder(root, settings.group_access)
-        self._files = Files(self._folder)
+        self._files = Files()
         self._space: Space | None = None
         self._preparing = threading.Lock()
-        self._checker: Threads | None = None
 
     def open(self) -> None:
         if not self.settings.writes:
@@ -88,9 +84,7 @@ class FsTier(Tier):
             if self._space is None:
                 self._folder.create()
                 space = Space(self._folder, self.settings.max_bytes or self._default_bound())
-                if space.tidy():
-                    self._checker = Threads("scan", 1)
-                    self._checker.submit(lambda: _check(space))
+                space.start()
                 self._space = space
             return self._space
 
@@ -141,78 +135,48 @@ class FsTier(Tier):
         return self._files.read(self._folder.record(record.key), record, to_end=False) is not None
 
     def write(self, records: Sequence[Record]) -> int:
-        try:
-            return self._write(records)
-        except OSError as error:
-            if error.errno not in GONE:
-                raise
-            self._folder.create()  # Someone has emptied the folder.
-            return self._write(records)
+        space = self._prepared()
+        refused = (n for n, record in enumerate(records) if not self._write(space, record))
+        return next(refused, len(records))
 
-    def _write(self, records: Sequence[Record]) -> int:
-        space, written = self._prepared(), 0
-        for batch, size in _batches(records, space.max_bytes * _CLAIM_SHARE):
-            if size > space.max_bytes // 2 or not self._write_batch(space, batch, size):
-                break
-            written += len(batch)
-        return written
-
-    def _write_batch(self, space: Space, batch: Sequence[Record], size: int) -> bool:
-        age = Age(batch[0].used_ns, batch[0].key)
-        for _ in range(_TRIES_WHEN_FULL):
+    def _write(self, space: Space, record: Record) -> bool:
+        size, age = footprint(record.size), Age(record.used_ns, record.key)
+        for _ in range(_TRIES):
             try:
-                with space.claim(size, age) as stem:
-                    if stem is not None:
-                        self._write_claimed(space, stem, batch)
-                    return stem is not None
+                with space.claim(size, age) as path:
+                    if path is not None:
+                        space.publish(path, record.key, self._files.write(path, record))
+                    return path is not None
             except OSError as error:
-                if error.errno not in _FULL or next(self.scan(), None) is None:
+                if error.errno in GONE:  # Someone has emptied the folder.
+                    self._folder.create()
+                elif error.errno not in _FULL or next(self.scan(), None) is None:
                     raise  # With nothing of ours to evict, the operator must hear of it.
-            if not space.give_up(size, len(batch) + 1, age):  # The claim is a file too.
-                break
+                elif not space.make_space(size, age, bound=0):
+                    break
         return False
 
-    def _write_claimed(self, space: Space, stem: str, records: Sequence[Record]) -> None:
-        paths = [f"{stem}.{number}.part" for number in range(len(records))]
-        try:
-            files = []
-            for path, record in zip(paths, records, strict=True):
-                status = self._files.write(path, record)
-                files.append((path, record.key, footprint(status.st_size, status.st_blocks)))
-            space.publish(files)
-        finally:
-            for path in paths:
-                with suppress(OSError):
-                    os.unlink(path)
-
     def delete(self, keys: Sequence[bytes]) -> None:
-        with unless_gone():  # No folder, so no record either.
-            Space(self._folder, max_bytes=0).delete(keys)
+        with unless_gone(), LedgerLock(self._folder) as lock:  # No folder, so no record either.
+            for key in keys:
+                remove(self._folder, lock.ledger, key)
+                lock.give_way()
 
     def scan(self) -> Iterator[Listing]:
         for shard in range(SHARDS):
-            with unless_gone():
-                for key, status in self._folder.records_in(shard):
-                    yield Listing(key, status.st_size, status.st_mtime_ns)
+            for key, status in self._folder.records_in(shard):
+                yield Listing(key, status.st_size, status.st_mtime_ns)
 
     def usage(self) -> tuple[int, int]:
         return self._used_bytes(), self._prepared().max_bytes
 
     def _used_bytes(self) -> int:
-        with locked(self._folder) as opened:
-            return sum(used for used in opened.ledger.used if used != UNKNOWN)
+        with LedgerLock(self._folder) as lock:
+            return sum(used for used in lock.ledger.used if used != UNKNOWN)
 
     def close(self) -> None:
-        if self._checker is not None:
-            self._checker.close()
-
-
-def _check(space: Space) -> None:
-    """In the background at start: correct the ledger, and obey a bound that has been lowered."""
-    with suppress(OSError):  # The first write meets the same error, and reports it.
-        space.scan()
-        with space.claim(0, Age(1 << 62, b"")):
-            pass
+        if self._space is not None:
+            self._space.close()
 
 
 def _touch(path: str, used_ns: int) -> bool:
@@ -223,16 +187,3 @@ def _touch(path: str, used_ns: int) -> bool:
             os.utime(path)
         return True
     return False
-
-
-def _batches(records: Sequence[Record], most: float) -> Iterator[tuple[list[Record], int]]:
-    batch: list[Record] = []
-    size = 0
-    for record in records:
-        if batch and size + footprint(record.size) > most:
-            yield batch, size
-            batch, size = [], 0
-        batch.append(record)
-        size += footprint(record.size)
-    if batch:
-        yield batch, size

@@ -21,10 +21,10 @@ class Packs(Chains):
         """Goes on from `progress.blocks`, and stops at the first chunk that is missing or bad."""
         group, size = part.group, self.catalog.chunk_blocks(part.group)
         start = (part.blocks.start + self.progress.blocks) // size
-        for chunks in self.cells(start, -(-part.blocks.stop // size)):
+        for chunks in self.cut(start, -(-part.blocks.stop // size)):
             if not self.go_on():
                 return
-            whole = self.whole_cell(group, chunks.start)
+            whole = self.full_pack(group, chunks.start)
             end = self._read_pack(part, whole, chunks.stop) if whole else None
             if end is None and self.catalog.pack_chunks > 1:
                 for link in self.chain(group, chunks):
@@ -40,7 +40,7 @@ class Packs(Chains):
         pack, start, stop = self._pack(part.group, link), link.chunks.start, min(link.end, stop)
         head, rest = page_aligned(pack.head_bytes), self.pool.rest_of(part, progress.blocks)
         blocks = range(start * size, stop * size)
-        payload = self.pool.room(rest, blocks)
+        payload = self.pool.to_fill(rest, blocks)
         record = Record(link.key, [head, *payload])
         if not self.tier.read_start(record, pack.size):
             return None
@@ -50,20 +50,20 @@ class Packs(Chains):
         verified = min(end * size, part.blocks.stop) - part.blocks.start
         progress.blocks = max(progress.blocks, verified)
         if end < stop:
-            self._discard_bad([link.key])
+            self._discard_bad(link.key)
         return end
 
     def write(self, part: Part, used_ns: int, most_bytes: float) -> bool:
         """Write the chunks that the tier lacks, and refresh the others. Returns if it has all."""
         group, size = part.group, self.catalog.chunk_blocks(part.group)
-        cells = list(self.cells(part.blocks.start // size, part.blocks.stop // size))
-        wholes = [link for cell in cells if (link := self.whole_cell(group, cell.start))]
+        cuts = list(self.cut(part.blocks.start // size, part.blocks.stop // size))
+        wholes = [link for chunks in cuts if (link := self.full_pack(group, chunks.start))]
         present = self._refresh(group, wholes, used_ns)
-        for number, chunks in enumerate(cells):
+        for number, chunks in enumerate(cuts):
             if number < len(wholes) and present[number]:
                 continue
-            if not (self.go_on() and self._write_cell(part, chunks, used_ns, most_bytes)):
-                self.progress.dropped_records += len(cells) - number
+            if not (self.go_on() and self._write_chain(part, chunks, used_ns, most_bytes)):
+                self.progress.dropped_records += len(cuts) - number
                 self.progress.first_missing = min(self.progress.first_missing, chunks.start)
                 return False
         return True
@@ -79,7 +79,7 @@ class Packs(Chains):
         step = len(found) // len(links) if links else 1
         return [all(found[first : first + step]) for first in range(0, len(found), step)]
 
-    def _write_cell(self, part: Part, chunks: range, used_ns: int, most_bytes: float) -> bool:
+    def _write_chain(self, part: Part, chunks: range, used_ns: int, most_bytes: float) -> bool:
         group, position = part.group, chunks.start
         if self.catalog.pack_chunks == 1:
             return self._write_pack(part, chunks, used_ns, most_bytes) is not None
@@ -98,7 +98,7 @@ class Packs(Chains):
         return True
 
     def _write_pack(self, part: Part, chunks: range, used_ns: int, most: float) -> Link | None:
-        """As many of the first chunks as there is room for, give or take a half."""
+        """As many of the first chunks as fit, give or take a half."""
         size = self.catalog.chunk_blocks(part.group)
         while chunks:
             link = self.own_link(part.group, chunks)
@@ -126,7 +126,7 @@ class Packs(Chains):
         return found
 
     def forget(self, group: int) -> None:
-        cells = self.cells(0, self.catalog.chunks)
-        links = [link for cell in cells for link in self.chain(group, cell)]
+        cuts = self.cut(0, self.catalog.chunks)
+        links = [link for chunks in cuts for link in self.chain(group, chunks)]
         if keys := [key for link in links for key in (link.key, *self._index_keys(group, link))]:
             self.tier.delete(keys)

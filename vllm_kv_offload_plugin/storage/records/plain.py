@@ -6,13 +6,14 @@ from ..format import record
 from ..format.catalog import Entry
 from ..tier import Record
 from ..work import Part
-from .mover import Mover, stamp
+from .mover import stamp
+from .probe import PlainProbe
 
 _BATCH_BYTES = 16 << 20
 _BATCH_RECORDS = 256
 
 
-class PlainRecords(Mover):
+class PlainRecords(PlainProbe):
     def read(self, part: Part) -> None:
         """Goes on from `progress.blocks`, and stops at the first record that is missing or bad."""
         progress = self.progress
@@ -24,23 +25,20 @@ class PlainRecords(Mover):
             # A record that fails must not spoil the blocks of it that are verified already.
             rest = self.pool.rest_of(part, progress.blocks)
             records = [
-                Record(e.key, record.blank(self.pool.room(rest, e.blocks))) for _, e in batch
+                Record(e.key, record.blank(self.pool.to_fill(rest, e.blocks))) for _, e in batch
             ]
             sizes = self.tier.read(records)
             progress.size += sum(r.size for r, n in zip(records, sizes, strict=True) if n)
-            intact = [
-                size is not None and record.is_intact(r.key, r.buffers, size)
-                for r, size in zip(records, sizes, strict=True)
-            ]
-            good = [*intact, False].index(False)
-            for (_, entry), read in zip(batch[:good], records, strict=False):
-                self.pool.keep(rest, entry.blocks, read.buffers)
-            if good:
-                end = min(batch[good - 1][1].blocks.stop, part.blocks.stop)
-                progress.blocks = end - part.blocks.start
-            checked = zip(records, sizes, intact, strict=True)
-            self._discard_bad([r.key for r, size, ok in checked if size is not None and not ok])
-            if good < len(batch):
+            is_unbroken = True
+            for (_, entry), read, size in zip(batch, records, sizes, strict=True):
+                if size is None or not record.is_intact(read.key, read.buffers, size):
+                    is_unbroken = False
+                    if size is not None:
+                        self._discard_bad(read.key)
+                elif is_unbroken:
+                    self.pool.keep(rest, entry.blocks, read.buffers)
+                    progress.blocks = min(entry.blocks.stop, part.blocks.stop) - part.blocks.start
+            if not is_unbroken:
                 return
 
     def write(self, parts: Sequence[Part], used_ns: int, most_bytes: float) -> None:

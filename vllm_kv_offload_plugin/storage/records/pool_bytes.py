@@ -56,12 +56,12 @@ class PoolBytes:
             buffers.append(page_aligned(after * size))
         return buffers
 
-    def room(self, part: Part, blocks: range) -> list[Buffer]:
+    def to_fill(self, part: Part, blocks: range) -> list[Buffer]:
         """The buffers to read these blocks into. Pass them to `keep` once they are verified."""
         return self.of(part, blocks)
 
     def keep(self, part: Part, blocks: range, buffers: Sequence[Buffer]) -> None:
-        """`blocks` are the first of those that `room` was asked for."""
+        """`blocks` are the first of those that `to_fill` was asked for."""
 
 
 class GatheredBytes(PoolBytes):
@@ -96,12 +96,12 @@ class GatheredBytes(PoolBytes):
         return np.ravel(rows)
 
     def of(self, part: Part, blocks: range) -> list[Buffer]:
-        (buffer,) = self.room(part, blocks)
+        (buffer,) = self.to_fill(part, blocks)
         # Any other mode would go through yet another buffer.
         np.take(self._rows, self._rows_of(part, blocks), 0, buffer.view(self._rows.dtype), "clip")
         return [buffer]
 
-    def room(self, part: Part, blocks: range) -> list[Buffer]:
+    def to_fill(self, part: Part, blocks: range) -> list[Buffer]:
         return [page_aligned(len(blocks) * self.block_bytes[part.group])]
 
     def keep(self, part: Part, blocks: range, buffers: Sequence[Buffer]) -> None:

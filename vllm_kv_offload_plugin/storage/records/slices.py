@@ -11,7 +11,6 @@ from ..work import Holdings, Part, Progress, RecordName, Search
 from .packs import Packs
 from .plain import PlainRecords
 from .pool_bytes import PoolBytes
-from .probe import plain_reach, resume_points
 
 
 class RecordAccess:
@@ -27,7 +26,7 @@ class RecordAccess:
         labels: KnownLabels,
     ) -> None:
         self._has_version_1 = partial(labels.has_version_1, catalog.namespace.model)
-        self._tier, self._catalog, self._progress = tier, catalog, progress
+        self._catalog, self._progress = catalog, progress
         self._packs = Packs(tier, catalog, pool, progress, go_on)
         self._plain = PlainRecords(tier, catalog, pool, progress, go_on)
         # A pipeline stage may have no layer of some groups.
@@ -41,14 +40,14 @@ class RecordAccess:
             dense_end = self._reach(group, search.dense_from, dense_end)
         if not self._sparse:
             return Holdings(dense_end, None)
-        points = resume_points(self._tier, self._catalog, self._sparse, search, dense_end)
+        points = self._plain.resume_points(self._sparse, search, dense_end)
         return Holdings(dense_end, points)
 
     def _reach(self, group: int, start: int, stop: int) -> int:
         """Engines of both format versions may have stored stretches of one prompt."""
         end = self._packs.reach(group, start, stop)
-        in_plain = partial(plain_reach, self._tier, self._catalog, group)
-        while end < stop and (plain := in_plain(end, stop, self._has_version_1)) > end:
+        in_plain = partial(self._plain.reach, group, is_expected=self._has_version_1)
+        while end < stop and (plain := in_plain(end, stop)) > end:
             end = self._packs.reach(group, plain, stop)
             if end == plain:
                 break
@@ -74,12 +73,10 @@ class RecordAccess:
         catalog, size = self._catalog, self._catalog.chunk_blocks(part.group)
         if catalog.span == 1:
             return part
-        start, stop = (
-            (part.blocks.start + self._progress.blocks) // size,
-            -(-part.blocks.stop // size),
-        )
+        start = (part.blocks.start + self._progress.blocks) // size
+        stop = -(-part.blocks.stop // size)
         stop = min(stop + -stop % catalog.span, catalog.chunks)
-        end = plain_reach(self._tier, catalog, part.group, start, stop, lambda: True) * size
+        end = self._plain.reach(part.group, start, stop, lambda: True) * size
         return part._replace(
             blocks=part.blocks[: max(end - part.blocks.start, 0)], extent=range(end)
         )
@@ -97,15 +94,13 @@ class RecordAccess:
 
     def find_missing(self, names: Sequence[RecordName]) -> dict[int, int]:
         catalog = self._catalog
-        plain = {n: name for n, name in enumerate(names) if name[0] in self._sparse}
-        present = (
-            self._tier.contains([catalog.key(*name) for name in plain.values()]) if plain else []
-        )
+        plain = {n: catalog.key(*name) for n, name in enumerate(names) if name[0] in self._sparse}
+        present = self._plain.contains(list(plain.values()))
         missing = {n: 0 for n, there in zip(plain, present, strict=True) if not there}
         for n, (group, start, stop, keys) in enumerate(names):
             if group in self._dense:
                 width = len(keys) // (stop - start)
                 catalog.keys = Keys.from_packed(bytes(start * width) + keys, width)
-                if (end := self._packs.cell_end(group, range(start, stop))) < stop:
+                if (end := self._packs.held_end(group, range(start, stop))) < stop:
                     missing[n] = end
         return missing

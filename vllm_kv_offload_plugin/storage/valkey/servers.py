@@ -92,7 +92,7 @@ class Servers:
             self._drop(self._client)
 
 
-def pool_for(client: Any, name: bytes) -> Any:
+def pool_for(client: Any, name: object) -> Any:
     """The connections to the server that has this key."""
     if hasattr(client, "get_node_from_key"):
         client = client.get_valkey_connection(client.get_node_from_key(name))

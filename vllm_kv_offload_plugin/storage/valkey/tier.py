@@ -9,14 +9,13 @@ from itertools import islice
 from typing import Any, Literal
 from urllib.parse import unquote, unquote_plus, urlsplit
 
-import numpy as np
 from pydantic import Field, SecretStr, field_validator
 
 from ...config import ConfigError, Count
 from ..health import describe
 from ..tier import LARGE_PACK_BYTES, Listing, Record, Tier, TierSettings, key_named, require_extra
-from .replies import REFUSED, receive
 from .servers import Servers, pool_for
+from .wire import REFUSED, Command, exchange
 
 _SCHEMES = ("valkey", "valkeys", "redis", "rediss", "unix")
 # For a server that evicts only keys which expire.
@@ -123,37 +122,33 @@ class ValkeyTier(Tier):
 
     def read(self, records: Sequence[Record]) -> list[int | None]:
         # GETRANGE would copy each value in the server, which a full one makes room for by evicting.
-        return self._receive([("GET", self._name(record.key)) for record in records], records)
+        return self._exchange([("GET", self._name(record.key)) for record in records], records)
 
     def read_start(self, record: Record, size: int) -> bool:
         if record.size > size // 2:
             return self.read([record])[0] is not None
         command = "GETRANGE", self._name(record.key), 0, record.size - 1
-        return bool(self._receive([command], [record])[0]) or self.contains([record.key])[0]
+        return bool(self._exchange([command], [record])[0]) or self.contains([record.key])[0]
 
-    def _receive(
-        self, commands: Sequence[tuple[Any, ...]], records: Sequence[Record]
-    ) -> list[int | None]:
+    def write(self, records: Sequence[Record]) -> int:
+        with self._servers.client():
+            expiry = ("EX", self._ttl_s) if self._ttl_s else ()
+        records = records[::-1]  # As in `refresh`.
+        self._exchange([("SET", self._name(r.key), r, "NX", *expiry) for r in records], records)
+        return len(records)
+
+    def _exchange(self, commands: Sequence[Command], records: Sequence[Record]) -> list[int | None]:
         sizes: dict[int, int | None] = {}
         with self._servers.client() as client:
             by_server = defaultdict(list)
             for n, command in enumerate(commands):
                 by_server[pool_for(client, command[1])].append(n)
             for pool, own in by_server.items():
-                replies = receive(pool, [commands[n] for n in own], [records[n] for n in own])
+                replies = exchange(pool, [commands[n] for n in own], [records[n] for n in own])
                 sizes.update(zip(own, replies, strict=True))
             for n in [n for n, size in sizes.items() if size == REFUSED]:
-                # The client follows a redirection, and raises any other error.
-                value = client.execute_command(*commands[n])
-                sizes[n] = None if value is None else _fill_start(records[n], value)
+                sizes[n] = _through_client(client, commands[n], records[n])
         return [sizes[n] for n in range(len(records))]
-
-    def write(self, records: Sequence[Record]) -> int:
-        def put(pipeline: Any, record: Record) -> None:
-            pipeline.set(self._name(record.key), _joined(record), ex=self._ttl_s, nx=True)
-
-        self._each(records[::-1], put)
-        return len(records)
 
     def delete(self, keys: Sequence[bytes]) -> None:
         self._each(keys, lambda p, key: p.unlink(self._name(key)))
@@ -189,11 +184,10 @@ class ValkeyTier(Tier):
         self._servers.close()
 
 
-def _joined(record: Record) -> memoryview:
-    """numpy copies without the GIL, and the client sends a view without another copy."""
-    return np.concatenate(record.buffers).data
-
-
-def _fill_start(record: Record, value: bytes) -> int:
+def _through_client(client: Any, command: Command, record: Record) -> int | None:
+    """The client follows a redirection, and raises any other error."""
+    value = client.execute_command(*(a.to_bytes() if isinstance(a, Record) else a for a in command))
+    if not isinstance(value, bytes):
+        return None
     record.fill(value[: record.size].ljust(record.size, b"\0"))
     return len(value)
