@@ -17,6 +17,7 @@ from .logs import logger
 from .messages import NO_ORDERS, Handshake, Orders, Reports
 from .scheduler.half import SchedulerHalf
 from .spec import find_spec
+from .storage import create_tiers
 from .vllm import events, internals, setup, stats
 from .vllm.groups import describe_model
 from .vllm.layout import preferred_layout
@@ -45,7 +46,7 @@ class KVOffloadConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         settings = Settings.parse(vllm_config.kv_transfer_config.kv_connector_extra_config)
         self._model = describe_model(vllm_config, kv_cache_config, settings)
         self._spec = find_spec(settings)(settings, self._model.layout)
-        self._tiers = setup.usable_tiers(vllm_config, settings, logs=is_scheduler)
+        self._tiers = create_tiers(settings.secondary_tiers)
         self._scheduler: SchedulerHalf | None = None
         self._worker: WorkerHalf | None = None
         self._handshake: Handshake | None = None
@@ -193,6 +194,8 @@ class KVOffloadConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         # The first hook that follows vLLM's zeroing in every release: from 0.36,
         # `handle_preemptions` precedes it. Loads that start here overlap the forward pass.
         super().bind_connector_metadata(connector_metadata)
+        if self._worker:
+            self._worker.checks.start_step()
         if self._worker and connector_metadata is not NO_ORDERS:
             self._worker.start_loads(connector_metadata)
             self._worker.start_tier_jobs(connector_metadata)

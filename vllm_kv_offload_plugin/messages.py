@@ -9,6 +9,13 @@ from .handlers.handler import Copy
 from .jobs import Report
 from .storage.format.catalog import Namespace
 from .tiering.tasks import TierOrder
+from .vllm.protocols import Lora
+
+
+class MediaSettings(NamedTuple):
+    algorithm: str = "sha256"
+    digest: bytes = b""
+    """Of all that processes images, audio and video in this engine."""
 
 
 @dataclass(frozen=True)
@@ -18,6 +25,8 @@ class Handshake:
     worker_count: int
     stored_chunk_bytes: int = 0
     """With tiers: the most that a chunk of one group of full attention has in any record."""
+    checks_weights: bool = False
+    media: MediaSettings = MediaSettings()  # noqa: RUF009
 
 
 class LoadOrder(NamedTuple):
@@ -35,6 +44,31 @@ class StoreOrder(NamedTuple):
     copies: list[Copy]
 
 
+class CheckWeights(NamedTuple):
+    job_id: int
+    reads_every_byte: bool
+    """Or else only if a sample differs."""
+    renames: bool
+    """Whether the tier orders from this step on are for the weights that are found."""
+
+
+class RenameRecords(NamedTuple):
+    """Ends a check that renames, where there are several ranks."""
+
+    job_id: int
+    fingerprints: Sequence[Namespace | None]
+
+
+class CheckAdapter(NamedTuple):
+    job_id: int
+    lora: Lora
+
+
+Check = CheckWeights | RenameRecords | CheckAdapter
+BASE_WEIGHTS = 0
+"""Stands for the model among the ids of adapters, which start at 1."""
+
+
 @dataclass(frozen=True)
 class Orders:
     """One step's new jobs. Every worker gets all of them, and reports on each."""
@@ -42,10 +76,7 @@ class Orders:
     loads: Sequence[LoadOrder] = ()
     stores: Sequence[StoreOrder] = ()
     tier_orders: Sequence[TierOrder] = ()
-    fingerprint_job: int | None = None
-    """Workers must fingerprint their weights again before they use a tier."""
-    fingerprints: Sequence[tuple[int, Sequence[Namespace | None]]] = ()
-    """Such jobs that have ended, with what each rank has reported."""
+    checks: Sequence[Check] = ()
     only_waits: bool = False
     """No request can run until some job has ended, so workers may wait a moment for that."""
 
@@ -62,6 +93,8 @@ POOL_JOB = -1
 @dataclass
 class Reports:
     reports: list[Report]
+    changed: Sequence[int] = ()
+    """The weights and adapters that were found changed, though no check had asked."""
 
     def aggregate(self, other: "Reports") -> "Reports":
-        return Reports(self.reports + other.reports)
+        return Reports(self.reports + other.reports, [*self.changed, *other.changed])

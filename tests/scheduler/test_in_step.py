@@ -12,7 +12,7 @@ def first_step(world, *scripts):
     """Store the scripts, send them again together, and return what the first step computes."""
     for script in scripts:
         world.serve(script)
-    assert world.reset()
+    world.reset_and_check()
     requests = [world.submit(str(number), script) for number, script in enumerate(scripts)]
     output = world.scheduler.schedule()
     world._dispatch(output)

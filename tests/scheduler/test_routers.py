@@ -3,14 +3,13 @@
 import random
 
 import pytest
-from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
 
 from vllm_kv_offload_plugin.observe import routers
 
 from ..routers import Dynamo, LlmD
 from ..simulation.model import Script
-from ..simulation.scripts import ask, text
+from ..simulation.scripts import ask, image, text
 
 REMOTE = {"enable_kv_events": True, "locality": "REMOTE"}
 
@@ -60,12 +59,7 @@ def test_keys_are_those_that_the_devices_own_events_give(routed, identity):
     world, router = routed("full")
     world.scheduler.max_num_encoder_input_tokens = 1000
     world.scheduler.encoder_cache_manager = EncoderCacheManager(1000)
-    images = [
-        MultiModalFeatureSpec(
-            data=None, modality="image", identifier=name, mm_position=PlaceholderRange(at, size)
-        )
-        for name, at, size in [("cat", 3, 5), ("dog", 14, 12), ("bird", 27, 2)]
-    ]
+    images = [image("cat", 1, 3, 5), image("dog", 2, 14, 12), image("bird", 3, 27, 2)]
     world.serve(ask(50, identity=identity), images=images)
     on_device, in_ram = ({k for m, k in router.entries if m == medium} for medium in ("GPU", "CPU"))
     assert in_ram == on_device

@@ -5,9 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vllm_kv_offload_plugin.cache.costs import Rate, is_load_too_slow
-from vllm_kv_offload_plugin.config import Settings
 from vllm_kv_offload_plugin.tiering import prefetch
-from vllm_kv_offload_plugin.vllm.setup import usable_tiers
 
 from ..simulation.copies import NEVER
 from ..simulation.model import Script
@@ -217,16 +215,6 @@ def test_requests_on_one_prefix_read_it_once(start):
     assert sum(calls(world, "read")) == 12 * (64 + 68)
 
 
-def test_new_lora_content_misses(start):
-    world = start("full", tiers=[{}])
-    world.serve(ask(50, identity=2))
-    assert from_tiers(world, ask(50, identity=2)) == 48
-    world.lora_content = b"second"
-    assert from_tiers(world, ask(50, identity=2)) == 0
-    world.lora_content = None
-    assert [from_tiers(world, ask(50, identity=2)) for _ in range(2)] == [0, 0]
-
-
 def test_request_that_arrives_between_a_reset_and_new_weights_sees_no_old_kv(start):
     from vllm.v1.core.sched.interface import PauseState
 
@@ -244,37 +232,22 @@ def test_request_that_arrives_between_a_reset_and_new_weights_sees_no_old_kv(sta
     assert from_tiers(world, ask(50)) == 48
 
 
-@pytest.mark.parametrize(("fixed", "fingerprints"), [(False, 1), (True, 0)])
-def test_weights_are_fingerprinted_again_once_after_a_reset(start, mocker, fixed, fingerprints):
-    world = start("full", tiers=[{}], settings={"weights_are_fixed": fixed})
-    identify = mocker.spy(world.ranks[0].connector._worker._tiers._naming, "identify")
-    world.serve(ask(50))
-    assert from_tiers(world, ask(50)) == world.serve(ask(50)) == 48
-    assert identify.call_count == fingerprints
-
-
 @pytest.mark.parametrize(
-    ("transfer", "fixed", "algorithm", "seed", "count", "warning"),
-    [
-        (None, False, "sha256", None, 1, None),
-        (True, False, "sha256", None, 0, "secondary_tiers are not used"),
-        (True, True, "sha256", None, 1, None),
-        (None, False, "xxhash", None, 1, "hashes have a random seed"),
-        (None, False, "xxhash_cbor", "1", 1, None),
-    ],
+    ("algorithm", "seed", "warns"),
+    [("sha256", None, False), ("xxhash", None, True), ("xxhash_cbor", "1", False)],
 )
-def test_what_rules_tiers_out_is_said_at_start(
-    mocker, monkeypatch, logged, transfer, fixed, algorithm, seed, count, warning
+def test_hashes_that_no_other_start_shares_are_said_at_start(
+    start, mocker, monkeypatch, logged, algorithm, seed, warns
 ):
+    world = start("full", tiers=[{}])
     monkeypatch.setenv("PYTHONHASHSEED", seed or "")
     if seed is None:
         monkeypatch.delenv("PYTHONHASHSEED")
-    config = mocker.Mock(weight_transfer_config=transfer)
-    config.cache_config.prefix_caching_hash_algo = algorithm
-    tiers = [{"type": "fs", "root_dir": "unused"}]
-    settings = Settings(cpu_bytes_to_use=1, secondary_tiers=tiers, weights_are_fixed=fixed)
-    assert len(usable_tiers(config, settings, logs=True)) == count
-    assert [warning in message for message in logged] == [True] * bool(warning)
+    mocker.patch.object(world.config.cache_config, "prefix_caching_hash_algo", algorithm)
+    type(world.scheduler.connector)(
+        world.config, world.scheduler.connector.role, world.scheduler.kv_cache_config
+    )
+    assert any("hashes have a random seed" in message for message in logged) == warns
 
 
 @pytest.mark.parametrize("load_or_recompute", [True, False])

@@ -104,7 +104,7 @@ def test_params_that_are_no_object_are_ignored(mocker, params):
 def test_request_that_may_not_read_external_kv_gets_none(start):
     world = start("full")
     world.serve(ask(50))
-    assert world.reset()
+    world.reset_and_check()
     request = world.submit("logprobs", ask(50))
     request.prefix_cache_hit_limit = 0
     assert world.scheduler.connector.get_num_new_matched_tokens(request, 0) == (0, False)

@@ -1,8 +1,6 @@
 """Ways in which connectors have served wrong KV. The stand-in model checks every page read."""
 
 import pytest
-from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
-from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
 
 from vllm_kv_offload_plugin.vllm import compat
 
@@ -104,20 +102,6 @@ def test_other_salt_lora_or_lora_path_misses(start):
         assert [world.serve(ask(50, identity=n)) for n in range(4)] == [expected] * 4
 
 
-def test_other_image_misses(start):
-    world = start("full")
-    world.scheduler.max_num_encoder_input_tokens = 1000
-    world.scheduler.encoder_cache_manager = EncoderCacheManager(1000)
-
-    def serve(name):
-        image = MultiModalFeatureSpec(
-            data=None, modality="image", identifier=name, mm_position=PlaceholderRange(18, 4)
-        )
-        return world.serve(ask(50), images=[image])
-
-    assert [serve(name) for name in ("cat", "dog", "cat")] == [0, 16, 48]
-
-
 @every_model
 def test_nothing_from_before_a_reset_is_served(start, groups):
     world = start(*groups, copy_steps=8, served=False)
@@ -150,7 +134,7 @@ def test_hit_that_vllm_shortens_to_no_resume_point_is_recomputed(start, mocker):
     world.serve(ask(50))
     lookup = world.scheduler.connector.get_num_new_matched_tokens
     shorten = mocker.patch.object(world.scheduler.connector, "get_num_new_matched_tokens")
-    shorten.side_effect = lambda *args: (16, True) if lookup(*args)[0] else (0, False)
+    shorten.side_effect = lambda *args: (16, True) if (found := lookup(*args))[0] else found
     world.serve(ask(50))
     assert world.total("load_failures") == 1
     mocker.stopall()

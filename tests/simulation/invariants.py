@@ -48,8 +48,12 @@ def check_step(world):
 
 def _announced_by(half):
     """The chunks in RAM whose last block can be loaded, as (group, hash)."""
+    told = half._ram._on_stored.__self__._told
     return {
-        (half._model.vllm_group_ids[group], maybe_convert_block_hash(key))
+        (
+            half._model.vllm_group_ids[group],
+            maybe_convert_block_hash(told[group].get(key, key)[-32:]),
+        )
         for run in runs_of(half._ram._cache)
         for group, shelf in enumerate(run.shelves)
         for chunk, key in enumerate(run.keys_between(run.start, run.start + run.resident))

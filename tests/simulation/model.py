@@ -4,6 +4,7 @@ A value stands for all the tokens up to there, and is salted with the group, the
 and the version of the weights. So no page can pass for another.
 """
 
+import copy
 from collections import defaultdict
 from dataclasses import dataclass, field
 
@@ -37,6 +38,14 @@ class Script:
             value = (value * 1_000_003 + self.tokens[position]) % _MASK
             self.values.append(value)
 
+    def under(self, adapter_version):
+        """The same tokens, with the KV that this version of its adapter computes."""
+        if not adapter_version:
+            return self
+        changed = copy.copy(self)
+        changed.values = [(value + adapter_version) % _MASK for value in self.values]
+        return changed
+
 
 @dataclass
 class Work:
@@ -69,10 +78,10 @@ class Model:
         self.running = {}
         self.rejected_drafts = 0
 
-    def plan(self, output, scripts, handed_out, weights):
+    def plan(self, output, scripts, handed_out, weights, adapters):
         for new in output.scheduled_new_reqs:
             self.running[new.req_id] = _Running(
-                scripts[new.req_id],
+                scripts[new.req_id].under(adapters.run(new.lora_request)),
                 [list(table) for table in new.block_ids],
                 new.num_computed_tokens,
                 len(new.prefill_token_ids),

@@ -14,6 +14,7 @@ from vllm_kv_offload_plugin.cache.ram import Ram
 from vllm_kv_offload_plugin.jobs import JobTable
 from vllm_kv_offload_plugin.scheduler import streamed_loads, streamed_stores
 from vllm_kv_offload_plugin.scheduler.device_blocks import Cached, DeviceBlocks
+from vllm_kv_offload_plugin.scheduler.fingerprints import Fingerprints
 from vllm_kv_offload_plugin.scheduler.loads import _LoadJob
 from vllm_kv_offload_plugin.scheduler.lookups import Lookups
 from vllm_kv_offload_plugin.scheduler.prompt_tails import _TailJob
@@ -130,7 +131,13 @@ MUTANTS = {
     ),
     "taking only what all ranks have read": Mutant(_ReadJob.finish, "min((d.", "max((d."),
     "a new fingerprint after a reset": Mutant(
-        TierWorker._name, "shapes_after_reset(fingerprints)", "first_shapes()"
+        TierWorker.rename, "shapes_for(fingerprints)", "first_shapes()"
+    ),
+    "checking the weights after a plain reset": Mutant(
+        Fingerprints._notice_reset, "self._due = _Due.EVERY_BYTE", "pass"
+    ),
+    "checking adapters after a plain reset": Mutant(
+        Fingerprints._notice_reset, "self._adapters.device_was_reset()", "pass"
     ),
     "naming a rank's KV by the weights of all ranks": Mutant(
         Naming._shapes, "for n in known)", "for n in [own])"

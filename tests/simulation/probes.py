@@ -123,6 +123,7 @@ RARE_PATHS = [
         for f in ("fail", "refuse", "late", "never")
     ),
     "hit equal to the reference's",
+    "new weights with a copy in flight",
     "load within its step",
     "preemption",
     "rejected draft",

@@ -27,6 +27,7 @@ from .tiers import damage
 from .world import World
 
 _LONGEST = MAX_MODEL_LEN - 12
+_ADAPTERS = (2, 3)
 _HINTS = [{}, {"finished": True}, *({"returns_in_s": n * STEP_S} for n in (5, 20, 300))]
 
 
@@ -111,6 +112,8 @@ def _next_script(rng, earlier):
             "turn": base.prompt_length + base.output_tokens,
         }[kind]
         prompt = base.tokens[:keep] + ([] if kind == "repeat" else text(rng.randint(1, 20)))
+    elif prompt[0] % 4 == 0:
+        identity = _ADAPTERS[len(prompt) % 2]
     prompt = prompt[: _LONGEST - 1]
     output_tokens = min(rng.choice([1, 2, 5, 9, 17, 30]), _LONGEST - len(prompt))
     earlier.append(Script(prompt, output_tokens, identity, flavour=rng.choice([0, 0, 1])))
@@ -189,11 +192,27 @@ def _disturb(world, rng):
         world.reset(connector=True, new_weights=False)
     # Idle engines get reset more often, as in a reinforcement-learning loop.
     if rng.random() < rates.get("reset", 0) * (1 if live else 8):
-        success = world.reset(connector=rng.random() < 0.4, running=rng.random() < 0.3)
+        success = world.reset(rng.random() < 0.4, running=rng.random() < 0.3, new_weights=False)
         world.reached["reset with a copy in flight"] += success and world.halves[0].is_busy
+        if success:
+            _train(world)
     if rng.random() < rates.get("sleep", 0) * (1 if live else 8):
         mode = rng.choice(["abort", "wait"]) if world.s.served else "abort"
-        world.sleep_and_wake(mode, reset_connector=rng.random() < 0.6)
+        world.sleep_and_wake(mode, rng.random() < 0.6, new_weights=world.trainer.random() < 0.6)
+
+
+def _train(world):
+    """After any reset. Steps may pass before the update, as long as no request is looked up."""
+    trainer = world.trainer
+    if not world.scheduler.has_unfinished_requests():
+        for _ in range(trainer.choice([0, 0, 2])):
+            world.step(force=True)
+    if trainer.random() < 0.5:
+        world.weights += 1
+        world.reached["new weights with a copy in flight"] += world.halves[0].is_busy
+    for number in _ADAPTERS:
+        if trainer.random() < 0.4:
+            world.adapters.retrain(number, in_place=trainer.random() < 0.5)
 
 
 def state_of(world, request):

@@ -6,7 +6,6 @@ import threading
 from collections import Counter, deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -29,20 +28,20 @@ from vllm_kv_offload_plugin import KVOffloadConnector
 from vllm_kv_offload_plugin.scheduler import requests
 from vllm_kv_offload_plugin.scheduler.streamed_loads import _LastJob
 from vllm_kv_offload_plugin.storage import runner
-from vllm_kv_offload_plugin.storage.adapters import AdapterFingerprints
 from vllm_kv_offload_plugin.storage.format import grid, labels
-from vllm_kv_offload_plugin.storage.format.catalog import Namespace
 from vllm_kv_offload_plugin.tiering import staging
 from vllm_kv_offload_plugin.vllm import compat, peers, setup
 from vllm_kv_offload_plugin.vllm.stats import Stats
 from vllm_kv_offload_plugin.worker import half as worker
+from vllm_kv_offload_plugin.worker.adapters import AdapterDigests
 
 from ..subscriber import Subscriber
 from . import invariants, vllm_setup
 from .copies import Timeline
-from .model import Device, Model
+from .model import Device, Model, Script
 from .scenario import LOOKUP_TIMEOUT_S, STEP_S
 from .tiers import SimulatedThreads
+from .weights import Adapters, Identity
 
 _NO_GRAMMARS = SimpleNamespace(
     accept_tokens=lambda request, tokens: True,
@@ -116,13 +115,14 @@ class World:
     def __init__(self, scenario, seed=0):
         self.s = scenario
         self.rng = random.Random(seed)
+        self.trainer = random.Random(f"trainer {seed}")
         self.timeline = Timeline()
         self.reached = Counter()
         self.moved_blocks = Counter()
         self.stores = [{} for _ in scenario.tiers]
         """What each tier holds."""
         self.tier_calls, self.tier_fate = [], None
-        self.weights, self.lora_content = 0, b"first"
+        self.weights, self.adapters = 0, Adapters()
         self.fates = {kind: deque() for kind in ("load", "store", "probe", "read", "write")}
         """What becomes of the next copies, for tests that direct them."""
         self.started = self.is_shut_down = False
@@ -148,8 +148,8 @@ class World:
                 (staging, "_SMALLEST_BAY_BYTES", 0 if self.s.many_bays else 16 << 20),
                 (runner, "Threads", lambda name, count: SimulatedThreads(self, name)),
                 (runner.TierRunner, "_yield_to_reads", lambda runner: None),
-                (AdapterFingerprints, "of", lambda _, lora: self.lora_content if lora else b""),
-                (setup, "Identity", lambda *args: partial(self._namespace, args[-1])),
+                (setup, "_find_adapters", lambda config: AdapterDigests(self.adapters, None)),
+                (setup, "Identity", lambda engine, rank: Identity(self, rank)),
                 (peers, "_rank_and_gather", lambda: self.starting.peers),
                 (runner_hooks, "time", clock),
                 (runner_hooks, "get_kv_transfer_group", lambda: self.starting.connector),
@@ -203,11 +203,6 @@ class World:
         self._observe_engine()
         self.started = True
 
-    def _namespace(self, rank):
-        """Only the last rank's weights change, though the KV of all does."""
-        is_last = rank == len(self.ranks) - 1
-        return Namespace(bytes(32), f"{self.weights * is_last} {rank}".encode())
-
     def _register_workers(self):
         """Workers meet in a collective call here, so this alone needs a thread for each."""
         barrier, values = threading.Barrier(len(self.ranks)), [None] * len(self.ranks)
@@ -252,7 +247,7 @@ class World:
             answer = lookup(request, device_tokens)
             hit = device_tokens + (answer[0] or 0)
             assert hit < request.num_tokens, "the last token was promised"
-            if answer[0] is not None or self.quarantined_blocks:
+            if answer[0] is not None or self.quarantined_blocks or self._is_checking:
                 self._waiting_since.pop(request, None)
             else:
                 since = self._waiting_since.setdefault(request, self.timeline.now)
@@ -268,6 +263,13 @@ class World:
         self.pool.get_new_blocks = note_blocks
         connector.get_num_new_matched_tokens = note_wait
         connector.update_state_after_alloc = note_hit
+
+    @property
+    def _is_checking(self):
+        """A check of the weights or an adapter precedes the lookup, and has its own deadline."""
+        checks = [half._fingerprints for half in self.halves]
+        asked = [job for each in checks for job in each._adapters._asked.values()]
+        return any(c._awaited or c._is_empty for c in checks) or not all(j.is_done for j in asked)
 
     @property
     def halves(self):
@@ -322,7 +324,7 @@ class World:
             block_hasher=self._hasher,
             resumable=new_input is not None,
             cache_salt="salt" if script.identity == 1 else None,
-            lora_request=LoRARequest("lora", 1, f"/{script.identity}")
+            lora_request=LoRARequest("lora", script.identity, f"/{script.identity}")
             if script.identity > 1
             else None,
         )
@@ -356,7 +358,7 @@ class World:
         invariants.check_step(self)
 
     def _dispatch(self, output):
-        work = self.model.plan(output, self.scripts, self._handed_out, self.weights)
+        work = self.model.plan(output, self.scripts, self._handed_out, self.weights, self.adapters)
         self._handed_out = []
         if self.rng.random() < 0.3:
             work.unused = [
@@ -419,6 +421,10 @@ class World:
         assert request.num_output_tokens == script.output_tokens
         return self.hits[request]
 
+    def reset_and_check(self):
+        """A plain reset, after which the next lookup need not wait for the weights' check."""
+        self.serve(Script([3], 1))
+
     def total(self, metric):
         return self.metrics.get(f"vllm:kv_offload_{metric}", 0)
 
@@ -426,8 +432,8 @@ class World:
         """Step as an in-process engine does: only while a request is unfinished."""
         self.run_until(lambda: not self.scheduler.has_unfinished_requests())
 
-    def reset(self, connector=False, running=False, new_weights=True):
-        """Returns whether it succeeded. New weights come only with a full reset."""
+    def reset(self, connector=False, running=False, new_weights=None):
+        """Returns whether it succeeded. Unless told, new weights come with a full reset."""
         is_idle = not self.scheduler.requests and not self.scheduler.deferred_frees
         try:
             success = self.scheduler.reset_prefix_cache(running, connector)
@@ -440,14 +446,14 @@ class World:
                 while rank.inbox:
                     rank.execute_next()
                 rank.device.overwrite()
-            self.weights += connector and new_weights
+            self.weights += connector if new_weights is None else new_weights
         return success
 
     @property
     def quarantined_blocks(self):
         return self.halves[0]._blocks.quarantined_blocks if self.halves else 0
 
-    def sleep_and_wake(self, mode="abort", reset_connector=True):
+    def sleep_and_wake(self, mode="abort", reset_connector=True, new_weights=None):
         if mode == "abort":
             self.abort(None)
         self.scheduler.set_pause_state(PauseState.PAUSED_NEW)
@@ -460,7 +466,8 @@ class World:
                 rank.connector.unregister_kv_caches()
                 rank.device.mapped = False
             self.timeline.pass_time(10 * STEP_S)
-            self.weights += reset_connector  # As in training, they change after the reset.
+            # As in training, they change after the reset.
+            self.weights += reset_connector if new_weights is None else new_weights
             for rank in self.ranks:
                 rank.device.mapped = True
                 rank.device.overwrite()

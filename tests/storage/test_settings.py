@@ -1,4 +1,3 @@
-import os
 import re
 import tomllib
 from pathlib import Path
@@ -7,8 +6,6 @@ import pytest
 
 from vllm_kv_offload_plugin.config import ConfigError
 from vllm_kv_offload_plugin.storage import _TIERS, create_tiers, tier
-from vllm_kv_offload_plugin.storage.adapters import AdapterFingerprints
-from vllm_kv_offload_plugin.storage.work import Adapter
 
 
 @pytest.mark.parametrize(
@@ -67,18 +64,3 @@ def test_every_setting_is_documented():
     manual = (Path(__file__).parents[2] / "docs/storage.md").read_text()
     names = {name for built in _TIERS.built_in.values() for name in built.Settings.model_fields}
     assert names <= set(re.findall(r"^\| `(\w+)` \|", manual, re.MULTILINE))
-
-
-def test_adapter_is_known_by_content_and_distrusted_once_that_changes(tmp_path, logged):
-    (tmp_path / "adapter_config.json").write_text("{}")
-    weights = tmp_path / "adapter_model.safetensors"
-    weights.write_bytes(b"old")
-    adapter, running = Adapter(1, str(tmp_path)), AdapterFingerprints(Path)
-    old = running.of(adapter)
-    assert old == AdapterFingerprints(Path).of(adapter)
-    (tmp_path / "replacement").write_bytes(b"new")
-    os.replace(tmp_path / "replacement", weights)  # noqa: PTH105
-    assert AdapterFingerprints(Path).of(adapter) not in (old, None)
-    assert [running.of(adapter) for _ in range(2)] == [None, None]
-    assert running.of(Adapter(2, str(tmp_path / "absent"))) is None
-    assert len(logged) == 2

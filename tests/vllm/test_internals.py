@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import vllm
+from vllm.lora.request import LoRARequest
 from vllm.v1.core.sched.output import KVConnectorBlockState
 
 from vllm_kv_offload_plugin.vllm import internals, protocols, reuse
@@ -17,12 +18,12 @@ SOURCE = Path(vllm.__file__).parent
 
 def test_vllms_objects_have_all_that_our_protocols_name(start):
     world = start("window", "full")
-    request = world.submit("request", ask(50, identity=2))
+    request = world.submit("request", ask(50))
     step, device = world.scheduler.schedule(), world.scheduler.kv_cache_manager
     world._dispatch(step)
     real = {
         protocols.Request: request,
-        protocols.Lora: request.lora_request,
+        protocols.Lora: LoRARequest("name", 1, "/path"),
         protocols.Block: world.pool.blocks[1],
         protocols.BlockPool: world.pool,
         protocols.Coordinator: device.coordinator,

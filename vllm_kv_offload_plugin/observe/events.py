@@ -4,6 +4,7 @@ The unit is one group's chunk. It counts as stored while its last block is.
 """
 
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -87,8 +88,10 @@ class Announcer:
     def __init__(self, events: Events, medium: str, locality: str | None = None) -> None:
         self._events = events
         self._place = {"medium": medium, "locality": locality}
-        # The cache knows only a chunk's last hash, but its removal must name all that were told.
-        self._other_hashes: list[dict[bytes, bytes]] = [{} for _ in events.layout.groups]
+        # The cache knows only a chunk's key, but its removal must name the hashes that were told.
+        self._told: list[dict[bytes, bytes]] = [{} for _ in events.layout.groups]
+        # After an adapter has been retrained, several keys may stand for one hash.
+        self._keys_of_hash: Counter[tuple[int, bytes]] = Counter()
 
     def chunks_ended_by(self, group: int, blocks: range) -> range:
         layout = self._events.layout
@@ -113,7 +116,15 @@ class Announcer:
             if describes and origin.hashes is not None:
                 hashes, fields = self._describe(origin, origin.hashes, group, chunk)
             else:
-                hashes, fields = [origin.keys[chunk]], _UNDESCRIBED | {"token_ids": []}
+                end = (chunk + 1) * events.layout.chunk_tokens // events.hash_tokens
+                hashes = [origin.hashes[end - 1] if origin.hashes else origin.keys[chunk]]
+                fields = _UNDESCRIBED | {"token_ids": []}
+            if hashes != [key := origin.keys[chunk]]:
+                self._told[group][key] = b"".join(hashes)
+            if hashes[-1] != key:
+                self._keys_of_hash[group, hashes[-1]] += 1
+                if self._keys_of_hash[group, hashes[-1]] > 1:
+                    continue
             events.pending.append(Event(True, hashes, fields | common))
 
     def _describe(
@@ -128,8 +139,6 @@ class Announcer:
         start = end - (size if is_state else events.layout.chunk_tokens)
         ends = range(start + size, end + 1, size)
         hashes = [all_hashes[tokens // events.hash_tokens - 1] for tokens in ends]
-        if len(hashes) > 1:
-            self._other_hashes[group][hashes[-1]] = b"".join(hashes[:-1])
         parent = all_hashes[start // events.hash_tokens - 1] if start else None
         ahead = [list(origin.tokens[tokens : tokens + lookahead]) for tokens in ends]
         extras = [origin.extra_keys(tokens - size, tokens + lookahead) for tokens in ends]
@@ -146,9 +155,11 @@ class Announcer:
     def removed(self, group: int, keys: Iterable[bytes]) -> None:
         hashes: list[bytes] = []
         for key in keys:
-            if others := self._other_hashes[group].pop(key, None):
-                hashes += Keys.from_packed(others, len(key))
-            hashes.append(key)
+            told = list(Keys.from_packed(self._told[group].pop(key, key), len(key)))
+            if others := max(self._keys_of_hash.pop((group, told[-1]), 0) - 1, 0):
+                self._keys_of_hash[group, told[-1]] = others
+            else:
+                hashes += told
         if hashes:
             fields = {"group_idx": self._events.labels[group].vllm_id, **self._place}
             self._events.pending.append(Event(False, hashes, fields))

@@ -21,6 +21,7 @@ from ..vllm.model import Model
 from ..vllm.protocols import DeviceCache, Request, Step, Tables
 from . import params, setup
 from .device_blocks import DeviceBlocks
+from .fingerprints import Fingerprints
 from .kv_events import KvEvents
 from .loads import Loads
 from .long_prompts import LongPrompts
@@ -93,6 +94,15 @@ class SchedulerHalf:
         self._tiers = Tiers(
             links, outbox, jobs, settings, ram, self._points, reads, writers, long_prompts
         )
+        self._fingerprints = Fingerprints(
+            device,
+            jobs,
+            handshakes[0],
+            self._requests,
+            settings.transfer_timeout_s,
+            self.reset,
+            self._requeue,
+        )
         self._starvation = Starvation(
             blocks, settings.lookup_timeout_s, settings.transfer_timeout_s
         )
@@ -125,7 +135,16 @@ class SchedulerHalf:
         self._never_allocated.add(tracked)
         for lease_id in tracked.hints.releases:  # A tenant can name only its own leases.
             self._ram.end_retention((context.tenant, lease_id))
-        self._tiers.prefetches.add(tracked, self._accounting.open(context))
+        self._fingerprints.add_request(tracked)
+        self._queue(tracked)
+
+    def _requeue(self, tracked: Tracked) -> None:
+        if tracked in self._never_allocated:
+            self._tiers.prefetches.remove(tracked.context)
+            self._queue(tracked)
+
+    def _queue(self, tracked: Tracked) -> None:
+        self._tiers.prefetches.add(tracked, self._accounting.open(tracked.context))
         self._expect(tracked)
 
     def _expect(self, tracked: Tracked, at_front: bool = False) -> None:
@@ -151,9 +170,11 @@ class SchedulerHalf:
             self._accounting.load_failed(tracked.context)
         # A failed load, or a reset of running requests, takes its blocks without another notice.
         self._preempted(tracked)
+        if self._fingerprints.must_wait(tracked, now):
+            return None, False
         if self._blocks.quarantined_blocks and self._starvation.steps_aside(tracked, now):
             return None, False
-        is_undecided = self._tiers.may_yet_help(tracked, device_tokens)
+        is_undecided = self._tiers.prefetches.is_undecided(tracked.context, device_tokens)
         streamable = self._tiers.prefetches.streamable_tokens(tracked.context)
         tokens = self._lookups.answer(tracked, device_tokens, is_undecided, streamable)
         if tokens is None:
@@ -244,7 +265,7 @@ class SchedulerHalf:
         if not scheduled and self._blocks.quarantined_blocks:
             self._starvation.nothing_ran(self._requests.values(), now)
         self._ram.step()
-        self._tiers.before_stores()
+        self._tiers.before_stores(self._fingerprints.may_use_tiers)
         for new in step.scheduled_new_reqs:
             tracked = self._requests[new.req_id]
             tracked.enter(Phase.RUNNING)
@@ -256,7 +277,9 @@ class SchedulerHalf:
         loads, stores = self._loads.take_orders(), self._store_jobs.take_orders()
         if self._tails:
             stores += self._tails.plan_step(step, self._requests)
-        for_tiers = self._tiers.plan_step(step)
+        for_tiers = self._tiers.plan_step(step, self._fingerprints.may_use_tiers)
+        if checks := self._fingerprints.take_checks():
+            for_tiers = replace(for_tiers, checks=checks)
         only_waits = not scheduled and self._all_wait()
         if not (loads or stores or only_waits):
             return for_tiers
@@ -277,6 +300,8 @@ class SchedulerHalf:
 
     def record(self, reports: Reports) -> None:
         self._ram.now = self._clock()
+        if reports.changed:
+            self._fingerprints.note_changes(reports.changed)
         self._jobs.record(reports.reports)
 
     def end_step(self) -> Sequence[Event]:
@@ -304,6 +329,7 @@ class SchedulerHalf:
         self._never_allocated.discard(tracked)
         self._lookups.take(tracked)
         self._starvation.finished(tracked)
+        self._fingerprints.finish_request(tracked)
         self._tiers.finished(tracked, stored_chunks)
         self._points.forget(tracked)
         if self._withdrawn:
@@ -343,6 +369,7 @@ class SchedulerHalf:
         self._stores.end_all()
         self._blocks.uncache_if_in_use()
         self._tiers.reset(self._accounting)
+        self._fingerprints.emptied()
 
     def shutdown(self) -> None:
         if self._recorder:

@@ -53,7 +53,7 @@ class PromptTails:
         return needed <= self._device.block_pool.get_num_free_blocks()
 
     def _key(self, tracked: Tracked, tokens: int) -> bytes:
-        return tracked.request.block_hashes[tokens // self._unit - 1]
+        return tracked.hashes()[tokens // self._unit - 1]
 
     def extend(self, tracked: Tracked, hit: int, limit: int) -> int:
         """A hit that ends on a chunk boundary, with the longest tail up to `limit` added."""

@@ -1,5 +1,7 @@
 """What the scheduler half knows of a request as such. Each job keeps the rest in its own record."""
 
+from collections.abc import Sequence
+
 from ..cache.context import ReqContext
 from ..cache.keys import Keys
 from ..logs import ThrottledWarning
@@ -8,6 +10,7 @@ from ..storage.work import Adapter
 from ..vllm.model import Model
 from ..vllm.protocols import DeviceCache, Request
 from . import params
+from .content_hashes import ContentHashes, NamedMedia
 from .hints import hints_of
 from .phases import NEXT_PHASES, Phase
 
@@ -16,9 +19,12 @@ _warn = ThrottledWarning()
 
 class Tracked:
     __slots__ = (
+        "_adapter",
+        "_content_hashes",
         "_device",
         "_hashes_in_chunk",
         "_keys",
+        "_media",
         "_model",
         "awaits_prefill",
         "context",
@@ -46,15 +52,52 @@ class Tracked:
         self._device = device
         self._keys = Keys()
         self._hashes_in_chunk = model.layout.chunk_tokens // model.hash_tokens
+        self._adapter: bytes | None = None if request.lora_request else b""
+        """The digest of its adapter's content. None while that is unknown."""
+        self._media: Sequence[NamedMedia] = ()
+        self._content_hashes: ContentHashes | None = None
+
+    def name_media(self, media: Sequence[NamedMedia]) -> None:
+        self._media = media
+        self._name_by_content()
+
+    def name_adapter(self, content: bytes | None) -> bool:
+        """Returns whether that changes what it may load. Keys that were in use never change."""
+        if content and self._adapter is None and (self.max_load_tokens or self.max_offload_tokens):
+            self._adapter = content
+            self._name_by_content()
+            return True
+        if content and content == self._adapter:
+            return False
+        could_load, self.max_load_tokens, self.max_offload_tokens = self.max_load_tokens, 0, 0
+        return could_load > 0
+
+    def _name_by_content(self) -> None:
+        if self._adapter or self._media:
+            lookahead = self._device.block_pool.num_hash_lookahead_tokens
+            self._keys = Keys()
+            self._content_hashes = ContentHashes(
+                self._adapter or b"", self._media, self._model.hash_tokens, lookahead
+            )
+
+    def stop_offloading_at(self, token: int) -> None:
+        """No KV that depends on this token may leave the device."""
+        tokens = max(token - self._device.block_pool.num_hash_lookahead_tokens, 0)
+        self.max_offload_tokens = min(self.max_offload_tokens, tokens)
 
     def enter(self, phase: Phase) -> None:
         if phase not in NEXT_PHASES[self.phase]:
             _warn("A request went from %s to %s. Please report this.", self.phase.name, phase.name)
         self.phase = phase
 
+    def hashes(self) -> Sequence[bytes]:
+        """vLLM's prefix hashes, with content in the place of an adapter's or an image's name."""
+        own = self._content_hashes
+        return own.of(self.request) if own else self.request.block_hashes
+
     def current_keys(self) -> Keys:
-        """Its keys, by the hashes that vLLM has now. A new object, if any of those has changed."""
-        hashes, keys, step = self.request.block_hashes, self._keys, self._hashes_in_chunk
+        """Its keys, by the hashes that it has now. A new object, if any of those has changed."""
+        hashes, keys, step = self.hashes(), self._keys, self._hashes_in_chunk
         known = keys.count * step
         # vLLM drops a session's last token at each new input. Hashes are chained, so one tells.
         if self.request.resumable and known and hashes[known - 1 : known] != [keys[keys.count - 1]]:
@@ -64,6 +107,10 @@ class Tracked:
             first = known + step - 1
             keys.extend(hashes[first::step] if first else hashes)
         return keys
+
+    def device_hash(self, chunks: int) -> bytes:
+        """What vLLM's own cache calls its first so many chunks. A key may differ from that."""
+        return self.request.block_hashes[chunks * self._hashes_in_chunk - 1]
 
     @property
     def length(self) -> int:
@@ -97,6 +144,8 @@ class Tracked:
 
     def loadable_tokens(self, device_hit: int | None = None) -> int:
         if self.request.skip_reading_external_kv or not self.max_load_tokens:
+            return 0
+        if self._adapter is None:
             return 0
         # The last token must be computed for its logits, and vLLM can't rewind a Mamba state.
         tokens = self.request.num_tokens - 1

@@ -107,8 +107,7 @@ class ResumePoints:
         holds for an answer's end.
         """
         device, request, tokens = self._device, tracked.request, point * self._size
-        key = tracked.current_keys()[point - 1]
-        if cached := device.block_pool.get_cached_block(key, [group_id]):
+        if cached := device.block_pool.get_cached_block(tracked.device_hash(point), [group_id]):
             return cached
         manager = device.coordinator.single_type_managers[group_id]
         processed = request.num_computed_tokens - request.num_in_flight_tokens

@@ -20,7 +20,6 @@ from ..tiering.returns import Returns
 from ..tiering.tasks import TierOrder
 from ..tiering.writes import Writer
 from ..vllm.protocols import Block, Step
-from .fingerprints import Ended, FingerprintJob
 from .long_prompts import LongPrompts
 from .requests import Tracked
 from .resume_points import ResumePoints
@@ -48,7 +47,6 @@ class Tiers:
     ) -> None:
         self._links, self._outbox, self._ram, self._points = links, outbox, ram, points
         self._jobs, self._reads, self._long = jobs, reads, long_prompts
-        self._weights_are_fixed = settings.weights_are_fixed
         self._prefill_rate = Rate(memory=0.9)
         self.prefetches = Prefetches(
             [link for link in links if link.traits.reads],
@@ -64,16 +62,6 @@ class Tiers:
         self._prefilling: dict[str, Tracked] = {}
         self._steps: deque[tuple[float, int]] = deque(maxlen=64)
         self._last_step_end = 0.0
-        self._awaits_new_weights = False
-        self._weights_may_differ = False
-        self._fingerprints: Ended = []
-
-    def may_yet_help(self, tracked: Tracked, device_tokens: int) -> bool:
-        """Part of each lookup."""
-        if self._awaits_new_weights:
-            # A reset comes before the new weights. A lookup shows that the engine serves again.
-            self._awaits_new_weights, self._weights_may_differ = False, True
-        return self.prefetches.is_undecided(tracked.context, device_tokens)
 
     def stream_in(
         self, tracked: Tracked, hit: range, targets: Sequence[tuple[range, Sequence[Block]]]
@@ -118,37 +106,32 @@ class Tiers:
             if is_due and not self._returns.add(tracked, in_s, self._ram.now):
                 _warn("Too many conversations are due to return. Some won't be fetched early.")
 
-    def before_stores(self) -> None:
+    def before_stores(self, may_use_tiers: bool) -> None:
         """Hand what has landed in RAM to the tiers, before new stores can evict it.
 
         While they keep up, RAM declines nothing: it takes even what it would not keep, in transit.
         """
-        if self._links and not self._awaits_new_weights:
+        if self._links and may_use_tiers:
             self._backups.send_ready()
             self._ram.take_everything(self._backups.has_room)
 
-    def plan_step(self, step: Step) -> Orders:
+    def plan_step(self, step: Step, may_use_tiers: bool) -> Orders:
         if not self._links:
             return NO_ORDERS
         scheduled, total = step.num_scheduled_tokens, step.total_num_scheduled_tokens
         drafts = sum(map(len, step.scheduled_spec_decode_tokens.values()))
         is_prefill = total - len(scheduled) - drafts >= _SMALLEST_PREFILL
         self._steps.append((self._ram.now, total * is_prefill))
-        self._reads.plan_step(may_read=not self._awaits_new_weights)
-        if self._awaits_new_weights:
+        self._reads.plan_step(may_read=may_use_tiers)
+        if not may_use_tiers:
             self._backups.clear()
         else:
             self._plan_reads_and_writes(scheduled)
         loads, stores = self._long.plan_step() if self._long else ((), ())
-        if not (loads or stores or self._outbox or self._weights_may_differ or self._fingerprints):
+        if not (loads or stores or self._outbox):
             return NO_ORDERS
-        job_id = None
-        if self._weights_may_differ:
-            job_id = FingerprintJob(self._jobs, self._fingerprints).id
-        orders = Orders(loads, stores, self._outbox[:], job_id, self._fingerprints[:])
+        orders = Orders(loads, stores, self._outbox[:])
         self._outbox.clear()
-        self._fingerprints.clear()
-        self._weights_may_differ = False
         return orders
 
     def _plan_reads_and_writes(self, scheduled: Mapping[str, int]) -> None:
@@ -190,4 +173,3 @@ class Tiers:
         self._returns.clear()
         if self._long:
             self._long.reset()
-        self._awaits_new_weights = not self._weights_are_fixed

@@ -10,7 +10,8 @@ from vllm.config import ModelConfig, VllmConfig
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from ..handlers.pages import DevicePages
-from ..worker.identity import Engine, as_text
+from ..messages import MediaSettings
+from ..worker.identity import Engine, as_text, digest
 from . import compat, internals
 from .model import Model
 
@@ -46,9 +47,9 @@ def describe(
     kv_cache_config: KVCacheConfig,
     model: Model,
     pages: DevicePages,
-    stored: Sequence[Sequence[torch.Tensor]],
+    stored: Sequence[Sequence[torch.Tensor]] | None,
 ) -> Engine:
-    """Call it while the KV caches are being registered."""
+    """Call it while the KV caches are being registered. Nothing is `stored` without tiers."""
     config, parallel = vllm_config.model_config, vllm_config.parallel_config
     runner = internals.find_model_runner()
 
@@ -57,12 +58,26 @@ def describe(
             raise RuntimeError("this model runner does not show its model")
         return internals.models_of(runner)
 
+    if stored is None:
+        return Engine("", None, None, None, models)
     return Engine(
         label(vllm_config, f"TP {parallel.tensor_parallel_size}"),
         describe_settings(vllm_config, kv_cache_config, model, pages),
         _describe_pages(vllm_config, model, pages, stored),
         (config.model, config.revision),
         models,
+    )
+
+
+def describe_adapters(config: VllmConfig) -> object:
+    return config.lora_config.target_modules
+
+
+def describe_media(config: VllmConfig) -> MediaSettings:
+    if (media := config.model_config.multimodal_config) is None:
+        return MediaSettings()
+    return MediaSettings(
+        media.mm_hasher_algorithm, digest([getattr(media, n) for n in _MEDIA_SETTINGS])
     )
 
 

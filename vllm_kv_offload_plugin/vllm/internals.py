@@ -4,10 +4,11 @@
 """
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
+from weakref import WeakKeyDictionary
 
-from .protocols import BlockPool, Request
+from .protocols import BlockPool, Lora, Request
 
 
 def _callers(*names: str) -> Iterator[Any]:
@@ -28,6 +29,34 @@ def find_model_runner() -> Any:
 def models_of(runner: Any) -> list[Any]:
     draft = runner.get_draft_model() if hasattr(runner, "get_draft_model") else None
     return [runner.get_model(), *([] if draft is None else [draft])]
+
+
+class RunnerAdapters:
+    """The LoRA adapters in a model runner's host memory."""
+
+    def __init__(self, runner: Any) -> None:
+        self._runner = runner
+
+    def loaded(self) -> Mapping[int, Any]:
+        return self._runner.lora_manager._adapter_manager.list_adapters()  # type: ignore[no-any-return]
+
+    def read(self, lora: Lora) -> Any:
+        # `add_adapter` would also take a slot on the device from an adapter of this step.
+        manager = self._runner.lora_manager
+        adapter = manager._load_adapter(lora)
+        manager._adapter_manager._create_merged_loras_inplace(adapter)
+        return adapter
+
+    def tensors(self, adapter: Any) -> list[tuple[str, Any]]:
+        """vLLM has multiplied each module's scaling into them."""
+        modules = [*adapter.loras.items(), *getattr(adapter, "modules_to_save", {}).items()]
+        return [
+            (f"{name} {field} {number}", tensor)
+            for name, module in modules
+            for field, value in vars(module).items()
+            for number, tensor in enumerate(value if isinstance(value, list) else [value])
+            if hasattr(tensor, "data_ptr")
+        ]
 
 
 def is_asked_by_multi_connector() -> bool:
@@ -72,8 +101,32 @@ def fail_waiting_request(request: Request, reason: str) -> None:
     request.status = RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR
 
 
+# Connectors may share a pool, and each must learn of its reset.
+_RESETS: WeakKeyDictionary[BlockPool, int] = WeakKeyDictionary()
+
+
+class ResetCounter:
+    """vLLM tells a connector nothing of a reset of the device alone.
+
+    But a reset clears the token count of every block, and nothing else clears the null block's.
+    So a count of 0 is left there, which vLLM reads as it does none.
+    """
+
+    def __init__(self, pool: BlockPool) -> None:
+        self._pool, self._null_block, self._seen = pool, pool.blocks[0], 0
+        self.has_risen()
+
+    def has_risen(self) -> bool:
+        """Since the last call."""
+        if self._null_block.block_hash_num_tokens is None:
+            self._null_block.block_hash_num_tokens = 0
+            _RESETS[self._pool] = _RESETS.get(self._pool, 0) + 1
+        before, self._seen = self._seen, _RESETS[self._pool]
+        return self._seen != before
+
+
 class ResetWatch:
-    """vLLM tells a connector nothing of a reset of the device alone, so we read its events."""
+    """Finds the step whose KV events tell of a reset of the device."""
 
     def __init__(self, pool: BlockPool) -> None:
         self._pool = pool

@@ -9,6 +9,7 @@ class Lora(Protocol):
     lora_int_id: int
     lora_name: str
     lora_path: str
+    load_inplace: bool
 
 
 class Request(Protocol):
@@ -39,6 +40,7 @@ class Request(Protocol):
 class Block(Protocol):
     block_id: int
     block_hash: bytes | None
+    block_hash_num_tokens: int | None
     ref_cnt: int
     is_null: bool
 

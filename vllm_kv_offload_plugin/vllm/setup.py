@@ -12,34 +12,21 @@ from ..config import Settings
 from ..logs import logger
 from ..messages import Handshake
 from ..spec import OffloadingSpec
-from ..storage import create_tiers, ignored_settings
+from ..storage import ignored_settings
 from ..storage.tier import Tier
+from ..worker.adapters import AdapterDigests
 from ..worker.half import WorkerHalf
 from ..worker.identity import Identity
-from ..worker.startup import Storage, start_worker
-from . import identity, peers
+from ..worker.startup import Sources, Storage, start_worker
+from . import identity, internals, peers
 from .canonical import canonical_slices
 from .model import Model
 from .reuse import why_layers_forbid_reuse
 from .tensors import find_pages, stored_regions
 
-
-def usable_tiers(config: VllmConfig, settings: Settings, *, logs: bool) -> list[Tier]:
-    tiers = create_tiers(settings.secondary_tiers)
-    if tiers and config.weight_transfer_config and not settings.weights_are_fixed:
-        if logs:
-            logger.warning(
-                "secondary_tiers are not used: with weight_transfer_config the weights may change "
-                "at any time. If they never do, set weights_are_fixed."
-            )
-        return []
-    if tiers and logs and identity.hashes_differ_between_starts(config):
-        logger.warning(
-            "No other engine, and no later start, can hit on this engine's stored KV: its prefix "
-            "hashes have a random seed. Use --prefix-caching-hash-algo sha256, or set "
-            "PYTHONHASHSEED to the same value everywhere."
-        )
-    return tiers
+# After a pause this long between two steps, the weights are sampled. That waits for the device, so
+# it must be rare where no trainer is expected.
+_SHORTEST_UPDATE_S, _SHORTEST_EXPECTED_UPDATE_S = 0.1, 0.005
 
 
 def prepare_scheduler(
@@ -50,6 +37,12 @@ def prepare_scheduler(
         logger.info("%s", note)
     for name, mistake in preflight.mistakes(settings, tiers):
         logger.warning("KV offloading, %s: %s", name, mistake)
+    if tiers and identity.hashes_differ_between_starts(config):
+        logger.warning(
+            "No other engine, and no later start, can hit on this engine's stored KV: its prefix "
+            "hashes have a random seed. Use --prefix-caching-hash-algo sha256, or set "
+            "PYTHONHASHSEED to the same value everywhere."
+        )
     if model.idle_reason:
         logger.warning("KV offloading is off: %s.", model.idle_reason)
     elif transfer_config.kv_load_failure_policy != "recompute":
@@ -85,11 +78,23 @@ def build_worker(
             logger.warning("KV offloading is off: %s.", reason)
         return None, None
     pages, storage = find_pages(model, kv_cache_config, kv_caches), None
-    if tiers:
-        regions = stored_regions(config, model, kv_cache_config, pages)
-        engine = identity.describe(config, kv_cache_config, model, pages, regions)
+    regions = stored_regions(config, model, kv_cache_config, pages) if tiers else None
+    if regions is not None:
         slices = None
         if spec.settings.canonical_layout:
             slices = canonical_slices(config, kv_cache_config, model, pages, place)
-        storage = Storage(tiers, regions, Identity(engine, place.rank), slices)
-    return start_worker(spec, pages, place, storage, clock)
+        storage = Storage(tiers, regions, slices)
+    sources = Sources(
+        Identity(identity.describe(config, kv_cache_config, model, pages, regions), place.rank),
+        _find_adapters(config),
+        identity.describe_media(config),
+        _SHORTEST_EXPECTED_UPDATE_S if config.weight_transfer_config else _SHORTEST_UPDATE_S,
+    )
+    return start_worker(spec, pages, place, storage, sources, clock)
+
+
+def _find_adapters(config: VllmConfig) -> AdapterDigests | None:
+    if config.lora_config is None:
+        return None
+    source = internals.RunnerAdapters(internals.find_model_runner())
+    return AdapterDigests(source, identity.describe_adapters(config))

@@ -13,6 +13,7 @@ from ..handlers.plain import TorchHandler
 from ..jobs import JobEnd, Report
 from ..logs import ThrottledWarning, logger
 from ..messages import POOL_JOB, Orders, Reports
+from .checks import Checks
 from .ranks import Share
 from .tiers import TierWorker
 
@@ -45,6 +46,7 @@ class WorkerHalf:
         share: Share,
         handler: TransferHandler | None,
         tiers: TierWorker | None,
+        checks: Checks,
         settings: Settings,
         clock: Callable[[], float],
     ) -> None:
@@ -52,6 +54,7 @@ class WorkerHalf:
         self._share = share
         self._handler = handler
         self._tiers = tiers
+        self.checks = checks
         self._timeout_s = settings.transfer_timeout_s
         self._clock = clock
         self._running: dict[int, _Running] = {}  # In the order of their deadlines.
@@ -111,10 +114,13 @@ class WorkerHalf:
         return sum(len(copy.block_ids) * self._block_bytes[copy.group] for copy in copies)
 
     def start_tier_jobs(self, orders: Orders) -> None:
+        self._reports += self.checks.run(orders.checks)
         if self._tiers is not None:
             self._tiers.start(orders)
 
     def start_stores(self, orders: Orders) -> None:
+        if orders.stores:
+            self.checks.before_stores()
         for job_id, copies in orders.stores:
             self._start(job_id, copies if self._share.stores else [], None, is_load=False)
 
@@ -189,10 +195,11 @@ class WorkerHalf:
             self._end_pinning(self._pinning.error)
         if self._tiers is not None:
             self._reports += self._tiers.take_reports()
-        if not self._reports:
+        changed = self.checks.end_step()
+        if not (self._reports or changed):
             return None
         reports, self._reports = self._reports, []
-        return Reports(reports)
+        return Reports(reports, changed)
 
     def drain(self) -> None:
         """Wait until no copy runs, or each is past its deadline."""

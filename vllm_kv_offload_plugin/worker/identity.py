@@ -4,7 +4,6 @@ import hashlib
 import json
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +11,7 @@ import torch
 from ..logs import logger
 from ..storage.format.catalog import Namespace
 from .checkpoints import digest_checkpoint, local_folder
-from .weights import digest_tensors
+from .weights import digest_tensors, sample_tensors
 
 
 class Engine(NamedTuple):
@@ -21,8 +20,8 @@ class Engine(NamedTuple):
     settings: object
     """The same on all ranks. This and `pages` are anything that `as_text` can write."""
     pages: object
-    checkpoint: tuple[str, str | None]
-    """A folder or a Hugging Face name, and the revision."""
+    checkpoint: tuple[str, str | None] | None
+    """A folder or a Hugging Face name, and the revision. Only tiers need it."""
     models: Callable[[], Sequence[torch.nn.Module]]
 
 
@@ -41,7 +40,10 @@ class Identity:
         try:
             weights = self._digest_weights()
         except (OSError, ValueError, KeyError, RuntimeError) as error:
-            logger.warning("No KV tier is used, since the weights can't be read: %r", error)
+            logger.warning(
+                "No KV tier is used, and each reset empties RAM: the weights can't be read: %r",
+                error,
+            )
             return None
         logger.info("Fingerprinted the weights in %.2f s.", time.perf_counter() - started)
         return Namespace(
@@ -50,13 +52,22 @@ class Identity:
             self._engine.label,
         )
 
+    def sample(self) -> bytes:
+        """A digest that takes milliseconds, and that a step of training changes."""
+        try:
+            found = [named for model in self._engine.models() for named in model.named_parameters()]
+            # Load balancing moves experts about, with no change to what they compute.
+            return sample_tensors(tensor for name, tensor in found if ".experts." not in name)
+        except RuntimeError:
+            return b""
+
     def _digest_weights(self) -> bytes:
         is_first, self._is_first = self._is_first, False
         tensors = _tensors(self._engine.models())
         # Some kernels repack a weight out of sight, and leave an empty one behind.
         hidden = any(name.endswith(".weight") and not t.numel() for name, t in tensors)
-        name, revision = self._engine.checkpoint
-        if is_first and (folder := local_folder(name, "config.json", revision)):
+        where = self._engine.checkpoint
+        if is_first and where and (folder := local_folder(where[0], "config.json", where[1])):
             self._checkpoint = digest_checkpoint(folder, whole=hidden)
         if hidden and not (is_first and self._checkpoint):
             raise RuntimeError("they are repacked in memory, and no checkpoint is known to match")
@@ -71,10 +82,6 @@ def _tensors(models: Sequence[torch.nn.Module]) -> list[tuple[str, torch.Tensor]
         for name, tensor in model.state_dict().items()
         if isinstance(tensor, torch.Tensor)
     ]
-
-
-def locate_adapter(path: str) -> Path | None:
-    return local_folder(path, "adapter_config.json")
 
 
 def as_text(description: Any) -> str:

@@ -1,9 +1,8 @@
 """Decides under which names a worker writes its KV to the tiers, and which others it reads."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from ..logs import logger
 from ..storage.access import RecordLayout
 from ..storage.format.catalog import Namespace
 from ..storage.records.pool_bytes import PoolBytes
@@ -18,31 +17,26 @@ class Naming:
 
     def __init__(
         self,
-        identify: Callable[[], Namespace | None],
+        own: Namespace | None,
         peers: Peers,
         pool: PoolBytes | None,
         chunk_bytes: int,
         canonical: RecordLayout | None,
     ) -> None:
         """Every worker makes one at the same time. `canonical` is for the weights at start."""
-        self.identify, self.rank, self.is_alone = identify, peers.rank, peers.total == 1
+        self.rank = peers.rank
         self._pool, self._chunk_bytes, self._canonical = pool, chunk_bytes, canonical
-        self.at_start: Fingerprints = peers.gather(identify())
+        self.at_start: Fingerprints = peers.gather(own)
         self._replicas: Sequence[Fingerprints] = peers.gather_experts(self.at_start)
 
     def first_shapes(self) -> list[RecordLayout]:
         """The first is written. None at all means that no tier may be used."""
         return self._shapes([own for replica in self._replicas for own in replica], self.at_start)
 
-    def shapes_after_reset(self, fingerprints: Fingerprints) -> list[RecordLayout]:
-        if len(self._replicas) == 1:
-            return self._shapes(fingerprints, fingerprints)
-        if self.rank == 0:
-            logger.warning(
-                "No KV tier is used after this reset: other replicas hold some of the experts, "
-                "and may have new weights. If they never do, set weights_are_fixed."
-            )
-        return []
+    def shapes_for(self, fingerprints: Fingerprints) -> list[RecordLayout]:
+        if list(fingerprints) == list(self.at_start):
+            return self.first_shapes()
+        return self._shapes(fingerprints, fingerprints)
 
     def _shapes(self, everyone: Fingerprints, replica: Fingerprints) -> list[RecordLayout]:
         own, known = replica[self.rank], list(filter(None, everyone))

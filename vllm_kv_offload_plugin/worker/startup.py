@@ -9,13 +9,16 @@ from ..cache.groups import KVLayout
 from ..handlers.pages import DevicePages, places_in_block
 from ..handlers.pool import HostPool
 from ..handlers.proof import open_proven_handler
-from ..messages import Handshake
+from ..messages import Handshake, MediaSettings
 from ..spec import OffloadingSpec
 from ..storage.access import RecordLayout
 from ..storage.format.catalog import Namespace
 from ..storage.records.pool_bytes import GatheredBytes, Places, PoolBytes
 from ..storage.tier import Tier
+from .adapters import AdapterDigests
+from .checks import Checks, Weights
 from .half import WorkerHalf
+from .identity import Identity
 from .naming import Naming
 from .ranks import Peers, claim_share
 from .tiers import TierWorker
@@ -25,9 +28,17 @@ class Storage(NamedTuple):
     tiers: Sequence[Tier]
     regions: Sequence[Sequence[torch.Tensor]]
     """For each group, the bytes of a block that its records hold."""
-    identify: Callable[[], Namespace | None]
     slices: Sequence[tuple[Namespace, Places]] | None
     """With `canonical_layout`: how a block is cut into records that fit any TP size."""
+
+
+class Sources(NamedTuple):
+    """All that shapes this worker's KV, beyond the tokens."""
+
+    identity: Identity
+    adapters: AdapterDigests | None
+    media: MediaSettings
+    shortest_update_s: float
 
 
 def start_worker(
@@ -35,6 +46,7 @@ def start_worker(
     pages: DevicePages,
     peers: Peers,
     storage: Storage | None,
+    sources: Sources,
     clock: Callable[[], float],
 ) -> tuple[WorkerHalf, Handshake]:
     settings, layout = spec.settings, spec.layout
@@ -45,20 +57,29 @@ def start_worker(
     pool = share.pool
     handler = open_proven_handler(spec.create_handler, pages, pool) if pool else None
     tiers, chunk_bytes = None, 0
+    may_change = not settings.weights_are_fixed
+    weights = Weights(sources.identity, peers) if may_change else None
     if storage:
-        naming, chunk_bytes = _name_records(storage, layout, pages, pool, peers)
+        fingerprint = weights.fingerprint if weights else sources.identity()
+        naming, chunk_bytes = _name_records(storage, fingerprint, layout, pages, pool, peers)
         groups = [group for group, size in enumerate(pages.block_bytes) if size]
         own = storage.tiers if pool and share.stores else ()
         tiers = TierWorker(own, layout, groups, naming, settings, clock)
+    checks = Checks(weights, sources.adapters, tiers, peers, sources.shortest_update_s, clock)
     handler_name = type(handler).__name__ if handler else None
     return (
-        WorkerHalf(pages, share, handler, tiers, settings, clock),
-        Handshake(share.plan, handler_name, peers.total, chunk_bytes),
+        WorkerHalf(pages, share, handler, tiers, checks, settings, clock),
+        Handshake(share.plan, handler_name, peers.total, chunk_bytes, may_change, sources.media),
     )
 
 
 def _name_records(
-    storage: Storage, layout: KVLayout, pages: DevicePages, pool: HostPool | None, peers: Peers
+    storage: Storage,
+    fingerprint: Namespace | None,
+    layout: KVLayout,
+    pages: DevicePages,
+    pool: HostPool | None,
+    peers: Peers,
 ) -> tuple[Naming, int]:
     """Also returns the `chunk_bytes` of the shape that is written."""
 
@@ -80,7 +101,7 @@ def _name_records(
             if (own := in_pool(places, GatheredBytes))
         ]
         canonical = RecordLayout(slices, written_bytes)
-    naming = Naming(storage.identify, peers, in_pool(whole, PoolBytes), whole_bytes, canonical)
+    naming = Naming(fingerprint, peers, in_pool(whole, PoolBytes), whole_bytes, canonical)
     return naming, written_bytes
 
 

@@ -9,12 +9,10 @@ from ..config import Settings
 from ..jobs import JobEnd, Report
 from ..messages import Orders
 from ..storage.access import RecordLayout, Store, TierAccess
-from ..storage.adapters import AdapterFingerprints
 from ..storage.runner import Ending, TierRunner
 from ..storage.tier import Tier
 from ..storage.work import Holdings, Lane, Progress
 from ..tiering.tasks import TierDetail, TierOrder
-from .identity import locate_adapter
 from .naming import Fingerprints, Naming
 
 _FLUSH_TIMEOUT_S = 10.0
@@ -37,7 +35,6 @@ class TierWorker:
         self._naming = naming
         self._settings = settings
         self._clock = clock
-        self._adapters = AdapterFingerprints(locate_adapter)
         self._stores = [Store(tier, layout) for tier in tiers]
         self._runners = [TierRunner(t, storage.label(n, t), clock) for n, t in enumerate(tiers)]
         self._reports: list[Report] = []
@@ -48,28 +45,19 @@ class TierWorker:
         """The orders that wait for the other ranks' part of each fingerprint job."""
 
     def start(self, orders: Orders) -> None:
-        for job_id, fingerprints in orders.fingerprints:
-            self._name(job_id, fingerprints)
-        if orders.fingerprint_job is not None:
-            self._fingerprint(orders.fingerprint_job)
         for order in orders.tier_orders:
             if self._unnamed:
                 self._unnamed[max(self._unnamed)].append(order)
             else:
                 self._submit(order)
 
-    def _fingerprint(self, job_id: int) -> None:
-        own = self._naming.identify()
-        self._reports.append(Report(job_id, JobEnd.DONE, detail=(self._naming.rank, own)))
+    def hold_orders(self, job_id: int) -> None:
         self._unnamed[job_id] = []
-        if self._naming.is_alone:
-            self._name(job_id, [own])
 
-    def _name(self, job_id: int, fingerprints: Fingerprints) -> None:
-        if job_id in self._unnamed:
-            self._shapes = self._naming.shapes_after_reset(fingerprints)
-            for order in self._unnamed.pop(job_id):
-                self._submit(order)
+    def rename(self, job_id: int, fingerprints: Fingerprints) -> None:
+        self._shapes = self._naming.shapes_for(fingerprints)
+        for order in self._unnamed.pop(job_id):
+            self._submit(order)
 
     def _submit(self, order: TierOrder) -> None:
         if not (self._runners and order.task.concerns(self._groups)):
@@ -91,12 +79,8 @@ class TierWorker:
         go_on: Callable[[], bool],
     ) -> Holdings | None:
         """On one of the runner's threads."""
-        adapter = self._adapters.of(order.adapter)
-        if adapter is None:  # Its files have changed, so it has no keys.
-            order.task.give_up(progress)
-            return None
         store = self._stores[order.tier]
-        return order.task.run(TierAccess(store, shapes, adapter, order.keys, progress, go_on))
+        return order.task.run(TierAccess(store, shapes, b"", order.keys, progress, go_on))
 
     @property
     def is_awaited(self) -> bool:

@@ -8,6 +8,7 @@ import torch
 import xxhash
 
 _SLICE_BYTES = 16 << 20
+_SAMPLE_BYTES = 4096
 
 
 @torch.inference_mode()
@@ -26,6 +27,23 @@ def digest_tensors(tensors: Iterable[tuple[str, torch.Tensor]]) -> bytes:
             if data.device not in multipliers:
                 multipliers[data.device] = random_multipliers().to(data.device)
             digest.update(weighted_sums(data, multipliers[data.device]))
+    return digest.digest()
+
+
+@torch.inference_mode()
+def sample_tensors(tensors: Iterable[torch.Tensor]) -> bytes:
+    """Reads a little from the middle of each, with one copy from each device."""
+    samples: dict[torch.device, list[torch.Tensor]] = {}
+    for tensor in tensors:
+        if not tensor.is_meta and tensor.numel():
+            data = (
+                tensor.view(-1).view(torch.uint8) if tensor.is_contiguous() else _bytes_of(tensor)
+            )
+            start = max(len(data) - _SAMPLE_BYTES, 0) // 2
+            samples.setdefault(data.device, []).append(data[start : start + _SAMPLE_BYTES])
+    digest = xxhash.xxh3_128()
+    for parts in samples.values():
+        digest.update(torch.cat(parts).cpu().numpy().data)
     return digest.digest()
 
 
