@@ -8,6 +8,8 @@ ENV := .venv/.installed
 OTHER_RELEASES := 0.34 0.36
 SERVERS := .tools/servers
 STRETCH := --skip 8000 --requests 2000 --device-blocks 2000 --blocks 2000
+AGENTS := $(BIN)/python -m benchmarks.agents --jobs 2
+FINALISTS := --only lru-window lazy-window ours
 PYTEST := pytest -q --numprocesses 2 --dist loadfile
 
 define install
@@ -17,7 +19,7 @@ define install
 	touch $@
 endef
 
-.PHONY: demo serve test quick lint soak mutants servers extra bench gpu bench-tiers bench-hits
+.PHONY: demo serve test quick lint soak mutants servers extra bench gpu bench-agents bench-tiers bench-hits
 
 demo: $(ENV)
 	@$(BIN)/python examples/demo.py
@@ -59,11 +61,21 @@ gpu:
 	$(or $(PYTHON),$(wildcard $(BIN)/python),python3) -m tests.gpu
 
 # With TRACES='a.jsonl b.jsonl', it replays those too.
-bench: $(ENV)
+bench: $(ENV) bench-agents
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.scheduler_time
 	$(foreach trace,$(TRACES),$(BIN)/python -m benchmarks.traces $(trace) --jobs 2 && \
 		$(BIN)/python -m benchmarks.hits trace $(trace) $(STRETCH) &&) true
+
+# With CONVERSATIONS=a.jsonl, it takes those in place of generated ones.
+bench-agents: $(ENV)
+	$(AGENTS) $(CONVERSATIONS)
+	$(AGENTS) $(CONVERSATIONS) --agents 48 --ram 4 --count 144 $(FINALISTS)
+	$(AGENTS) $(CONVERSATIONS) --disk 3 --only ours
+	$(AGENTS) $(CONVERSATIONS) --models gpt-oss qwen3.5 --engine scheduler
+	$(AGENTS) $(CONVERSATIONS) --agents 6 --count 24 $(FINALISTS)
+	$(AGENTS) --open 0.5 --count 500 $(FINALISTS)
+	$(AGENTS) --open 2 --count 500 --no-repeats $(FINALISTS)
 
 bench-tiers: $(ENV) servers
 	@command -v fio >/dev/null || test -x $(SERVERS)/bin/fio || micromamba install --quiet --yes \
