@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
+from heapq import heappush
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -49,18 +50,23 @@ class _RealWorkers(Workers):
         self._reports: dict[int, Report] = {}
 
     def await_all(self, orders: Orders, output: Any) -> None:
-        self._reports.clear()
+        ordered = {order.job_id for order in (*orders.loads, *orders.stores, *orders.tier_orders)}
         reports = output and output.kv_connector_worker_meta
         deadline = time.monotonic() + _LONGEST_JOB_S
+        self._reports.clear()
         while True:
-            self._reports |= {r.job_id: r for r in (reports.reports if reports else ())}
-            if len(self._reports) == len((*orders.loads, *orders.stores, *orders.tier_orders)):
-                break
+            for report in reports.reports if reports else ():
+                assert report.end is JobEnd.DONE, report
+                if report.job_id in ordered:
+                    self._reports[report.job_id] = report
+                else:  # A check of the weights, which takes no modelled time.
+                    heappush(self._jobs, (-math.inf, report, None))
+            if len(self._reports) == len(ordered):
+                return
             assert time.monotonic() < deadline, "a job has not ended"
             time.sleep(_POLL_S)
             self._connector.get_transfer_results(set())
             reports = self._connector.build_connector_worker_meta()
-        assert all(report.end is JobEnd.DONE for report in self._reports.values()), self._reports
 
     def _ask_disk(self, order: TierOrder) -> TierDetail:
         return self._reports[order.job_id].detail

@@ -10,6 +10,7 @@ from itertools import takewhile
 from typing import Any
 
 from ..cache.groups import KVLayout
+from ..vllm import protocols
 from ..vllm.protocols import Request
 
 
@@ -19,6 +20,7 @@ class Block:
     block_hash: bytes | None = None
     ref_cnt: int = 0
     is_null: bool = False
+    block_hash_num_tokens: int | None = None
     queue: "OrderedDict[Block, None] | None" = None
     """Where it waits, while it is free."""
     on_reuse: Callable[[Any], None] | None = None
@@ -29,8 +31,9 @@ class BlockPool:
 
     def __init__(self, size: int) -> None:
         self.num_gpu_blocks = size + 1
-        self.blocks: Sequence[Any] = [Block(0, b"placeholder", ref_cnt=1)]
-        self.blocks = [*self.blocks, *(Block(n + 1, ref_cnt=1) for n in range(size))]
+        blocks = [Block(number, ref_cnt=1) for number in range(size + 1)]
+        blocks[0].block_hash = b"placeholder"
+        self.blocks: Sequence[protocols.Block] = blocks
         self.kv_event_queue: list[Any] = []
         self.cached: dict[bytes, Block] = {}
         self._queues = [OrderedDict[Block, None]() for _ in range(3)]
@@ -92,8 +95,8 @@ class Device:
 
     def __init__(self, layout: KVLayout, size: int, enable_caching: bool) -> None:
         self._layout, self._pool, self.enable_caching = layout, BlockPool(size), enable_caching
-        self.block_pool: Any = self._pool
-        self.coordinator: Any = self
+        self.block_pool: protocols.BlockPool = self._pool
+        self.coordinator: protocols.Coordinator = self
         self._tables: dict[str, list[Block]] = {}
 
     def _hit(self, request: Request) -> list[Any]:
