@@ -1,3 +1,4 @@
+import json
 import re
 import subprocess
 import sys
@@ -7,7 +8,8 @@ import pytest
 
 import vllm_kv_offload_plugin as plugin
 from vllm_kv_offload_plugin.config import ConfigError, Settings
-from vllm_kv_offload_plugin.spec import find_spec
+from vllm_kv_offload_plugin.preflight import read_settings
+from vllm_kv_offload_plugin.spec import find_policy, find_spec
 
 
 def parse(**values):
@@ -62,6 +64,58 @@ def test_bad_sizes(value):
 def test_bad_settings_name_the_cause_and_the_fix(values, message):
     with pytest.raises(ConfigError, match=re.escape(message)):
         parse(**values)
+
+
+def read(*tiers, **values):
+    return read_settings({"cpu_bytes_to_use": "1G", "secondary_tiers": list(tiers), **values})
+
+
+def test_built_in_names_in_any_case():
+    fs = {"type": "FS", "root_dir": "kv", "access_mode": "Read", "locality": "local"}
+    settings, (tier,) = read(
+        fs, eviction_policy="LRU", access_mode="WRITE", spec_name="cpuoffloadingspec"
+    )
+    assert find_policy(settings.eviction_policy, None) is find_policy("lru", None)
+    assert (settings.access_mode, find_spec(settings)) == ("write", plugin.OffloadingSpec)
+    own = tier.settings
+    assert (own.type, own.access_mode, own.locality) == ("fs", "read", "LOCAL")
+
+
+@pytest.mark.parametrize("variable", ["$KV", "${KV}", "$(KV)"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        '{"record_trace": "%s/trace"}',
+        '{"secondary_tiers": [{"type": "fs", "root_dir": "/mnt/%s"}]}',
+        '{"secondary_tiers": [{"type": "valkey", "url": "valkey://:hunter2@%s:6379"}]}',
+        '{"secondary_tiers": [{"type": "s3", "bucket": "kv", "endpoint": "http://%s"}]}',
+        '{"secondary_tiers": [{"type": "mooncake", "master": "%s:50051"}]}',
+    ],
+)
+def test_variable_that_no_shell_expanded(settings, variable):
+    with pytest.raises(ConfigError, match=re.escape(f"{variable} was not expanded")) as refusal:
+        read(**json.loads(settings % variable))
+    assert "hunter2" not in str(refusal.value)
+
+
+def test_dollar_that_is_no_variable():
+    valkey = {"type": "valkey", "url": "valkey://:pa$word@127.0.0.1"}
+    assert len(read(valkey, {"type": "fs", "root_dir": "/mnt/share$/kv"})[1]) == 2
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        {"cpu_bytes_to_use": 64},
+        {"tenant_quotas": {"search": 64}},
+        {"record_trace_max_bytes": "64"},
+        {"sync_load_budget_bytes": 64},
+        {"secondary_tiers": [{"type": "fs", "root_dir": "kv", "max_write_bytes_per_day": 64}]},
+    ],
+)
+def test_size_that_lacks_its_unit_stops_the_start(values):
+    with pytest.raises(ConfigError, match=r'is 64 bytes.* as in "64GiB"'):
+        read(**values)
 
 
 def test_misspelt_required_setting():

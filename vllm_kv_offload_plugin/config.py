@@ -1,10 +1,21 @@
 """Every setting of `kv_connector_extra_config`, parsed once."""
 
 import difflib
-from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self
+import re
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from . import migration
 from .errors import UsageError
@@ -21,6 +32,22 @@ def _not_a_bool(value: object) -> object:
     return value
 
 
+def expanded(text: str) -> str:
+    if variable := re.search(r"\$(\{\w+\}?|\(\w+\)?|[A-Za-z_]\w*)", text):
+        raise ValueError(
+            f"{variable[0]} was not expanded: that does not happen in single quotes, or in a "
+            "file. Write the value itself"
+        )
+    return text
+
+
+def as_spelt(name: str, known: Iterable[str]) -> str:
+    """The known name that differs from `name` only in its case, or else `name`."""
+    return next((own for own in known if own.lower() == name.lower()), name)
+
+
+Place = Annotated[str, AfterValidator(expanded)]
+"""A path or an address."""
 Size = Annotated[int, BeforeValidator(parse_size)]
 SizeOrZero = Annotated[int, BeforeValidator(lambda v: 0 if v in (0, "0") else parse_size(v))]
 Count = Annotated[int, BeforeValidator(_not_a_bool)]
@@ -36,6 +63,15 @@ class StrictSettings(BaseModel):
 
     _no_effect: ClassVar[Mapping[str, str]] = {}
     _refused: ClassVar[Mapping[str, str]] = {}
+    _refused_values: ClassVar[Mapping[tuple[str, str], str]] = {}
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _choose_in_any_case(cls, value: Any, info: ValidationInfo) -> Any:
+        options = get_args(cls.model_fields[info.field_name or ""].annotation)
+        options += tuple(inner for option in options for inner in get_args(option))
+        names = [option for option in options if isinstance(option, str)]
+        return as_spelt(value, names) if isinstance(value, str) and value not in names else value
 
     @classmethod
     def _ignored(cls, values: Mapping[str, Any]) -> dict[str, str]:
@@ -46,6 +82,9 @@ class StrictSettings(BaseModel):
 
     @classmethod
     def parse(cls, values: Mapping[str, Any], where: str = "kv_connector_extra_config") -> Self:
+        for (key, value), fix in cls._refused_values.items():
+            if str(values.get(key)).lower() == value.lower():
+                raise ConfigError(f"Bad {where}: {key} {value!r} is not supported. {fix}.")
         ignored = cls._ignored(values)
         try:
             return cls.model_validate({k: v for k, v in values.items() if k not in ignored})
@@ -73,6 +112,7 @@ class Settings(StrictSettings):
 
     _no_effect = migration.NO_EFFECT
     _refused = migration.REFUSED
+    _refused_values = migration.REFUSED_VALUES
 
     cpu_bytes_to_use: Size = Field(description='the host RAM to use, such as "64GiB"')
     blocks_per_chunk: Count | None = Field(None, ge=1)
@@ -83,7 +123,7 @@ class Settings(StrictSettings):
     tenant_salts_env: str | None = Field(None, pattern=r"^[A-Za-z_]\w*$")
     priority_range: tuple[Priority, Priority] = (0, 0)
     max_retained_share: float = Field(0.25, ge=0, le=0.9)
-    record_trace: str | None = Field(None, min_length=1)
+    record_trace: Place | None = Field(None, min_length=1)
     record_trace_max_bytes: Size = 1 << 30
     spill: bool = True
     store_threshold: Count = Field(0, ge=0)
@@ -100,6 +140,7 @@ class Settings(StrictSettings):
     async_init_pin_pace: float = Field(2.0, ge=0, le=1000)
     secondary_tiers: list[dict[str, Any]] = Field(default_factory=list, repr=False)
     canonical_layout: bool = False
+    canonical_kv: bool = True
     probe_timeout_s: Seconds = Field(0.5, gt=0)
     tier_min_tokens: Count = Field(128, ge=0)
     load_or_recompute: bool = True
@@ -107,13 +148,6 @@ class Settings(StrictSettings):
     spec_name: str = "CPUOffloadingSpec"
     spec_module_path: str | None = Field(None, min_length=1)
     spec_options: dict[str, Any] = Field(default_factory=dict)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_spec(cls, values: dict[str, Any]) -> dict[str, Any]:
-        if fix := migration.REFUSED_SPECS.get(name := str(values.get("spec_name"))):
-            raise ValueError(f"spec_name {name!r} is not supported. {fix}")
-        return values
 
     @model_validator(mode="after")
     def _fit_together(self) -> Self:

@@ -54,10 +54,12 @@ class KVOffloadConnector(base.KVConnectorBase_V1, base.SupportsHMA):
             setup.prepare_scheduler(vllm_config, settings, self._model, self._tiers)
 
     @classmethod
-    def requires_piecewise_for_cudagraph(cls, extra_config: dict[str, Any]) -> bool:
-        # vLLM asks while it reads its config, so a typo is found before the model has loaded.
-        preflight.read_settings(extra_config)
-        return False
+    def kv_cache_access(cls, kv_transfer_config: KVTransferConfig) -> Any:
+        # vLLM always asks while it reads its config, so a typo is found before the model loads.
+        values = internals.settings_being_read(kv_transfer_config.kv_connector_extra_config)
+        if values is not None:
+            preflight.read_settings(values)
+        return super().kv_cache_access(kv_transfer_config)
 
     @classmethod
     def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> str | None:
@@ -66,7 +68,7 @@ class KVOffloadConnector(base.KVConnectorBase_V1, base.SupportsHMA):
 
     @classmethod
     def only_restores_canonical_kv(cls, kv_transfer_config: KVTransferConfig) -> bool:
-        return True
+        return Settings.parse(kv_transfer_config.kv_connector_extra_config).canonical_kv
 
     @property
     def requires_kv_delivery(self) -> bool:

@@ -6,7 +6,7 @@ from importlib import import_module
 from importlib.metadata import entry_points
 from typing import Generic, TypeVar, cast
 
-from .config import ConfigError
+from .config import ConfigError, as_spelt
 
 T = TypeVar("T")
 
@@ -19,10 +19,17 @@ class ExtensionPoint(Generic[T]):
     name_setting: str
     module_setting: str
 
+    def spelling(self, name: str, module_path: str | None) -> str:
+        """Built-in names may be written in any case."""
+        if module_path or name in self.built_in:
+            return name
+        is_installed = name in entry_points(group=self.entry_point_group).names
+        return name if is_installed else as_spelt(name, self.built_in)
+
     def find(self, name: str, module_path: str | None) -> type[T]:
         chosen = f"{self.name_setting} {name!r}"
         try:
-            found = self._load(name, module_path)
+            found = self._load(self.spelling(name, module_path), module_path)
         except (ImportError, AttributeError) as error:
             raise ConfigError(
                 f"{chosen} can't be loaded: {error}. Check that its package is installed beside "

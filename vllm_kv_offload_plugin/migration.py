@@ -13,7 +13,7 @@ _NO_PEERS = (
 
 NO_EFFECT = {
     "tier_poll_interval_s": "no tier is polled",
-    "store_trigger": "all KV that may be reused is stored, and not only a preempted request's",
+    "store_trigger": "all KV that may be reused is stored",
     "backpressure": _NEVER_SLOWS,
 }
 NO_EFFECT_IN_TIER = {
@@ -29,7 +29,15 @@ REFUSED = dict.fromkeys(
     "cpu_bytes_to_use_per_rank": "Use cpu_bytes_to_use, which covers all of a replica's ranks: "
     "multiply by the TP and PP sizes"
 }
-REFUSED_SPECS = {"FSOffloadingSpec": _USE_FS_TIER}
+REFUSED_VALUES = {
+    ("spec_name", "FSOffloadingSpec"): _USE_FS_TIER,
+    ("store_trigger", "on_preemption"): "Remove it: all KV that may be reused is stored, a "
+    "preempted request's included. To store less, set store_threshold",
+}
+REFUSED_CLIENTS = dict.fromkeys(
+    [("client", "nixl-azure-blob"), ("client", "nixl-infinia")],
+    'Only S3 is spoken here. Use an S3 endpoint, or an "fs" tier on a mounted share',
+)
 REFUSED_TIERS = {
     "p2p": _NO_PEERS,
     "kvcr": _NO_PEERS,

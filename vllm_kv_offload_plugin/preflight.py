@@ -5,12 +5,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from .config import Settings
+from .config import ConfigError, Settings
 from .scheduler.tenants import tenants_by_salt
 from .spec import find_policy, find_spec
 from .storage import create_tiers, label
 from .storage.encryption import secrets_of
 from .storage.tier import Tier
+
+# No model's block is smaller.
+_SMALLEST_SIZE = 4096
 
 
 def read_settings(values: Mapping[str, Any]) -> tuple[Settings, list[Tier]]:
@@ -22,7 +25,20 @@ def read_settings(values: Mapping[str, Any]) -> tuple[Settings, list[Tier]]:
     tiers = create_tiers(settings.secondary_tiers)
     for tier in tiers:
         secrets_of(tier)
+    for name, size in _sizes(settings, tiers):
+        if size and size < _SMALLEST_SIZE:
+            raise ConfigError(
+                f"{name} is {size} bytes, too small for one block of any model. A number alone is "
+                f'in bytes: add the unit that you mean, as in "{size}GiB".'
+            )
     return settings, tiers
+
+
+def _sizes(settings: Settings, tiers: Sequence[Tier]) -> Iterator[tuple[str, int | None]]:
+    for name in ("cpu_bytes_to_use", "record_trace_max_bytes", "sync_load_budget_bytes"):
+        yield name, getattr(settings, name)
+    yield from ((f"The quota of {name!r}", size) for name, size in settings.tenant_quotas.items())
+    yield from (("max_write_bytes_per_day", t.settings.max_write_bytes_per_day) for t in tiers)
 
 
 def mistakes(settings: Settings, tiers: Sequence[Tier]) -> Iterator[tuple[str, str]]:

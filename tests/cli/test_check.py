@@ -12,6 +12,7 @@ from ..servers import free_port, valkey_server
 
 RAM = {"cpu_bytes_to_use": "1GiB"}
 FS = {"type": "fs", "root_dir": "/absent/kv"}
+BOUND = ("--maxmemory", "64mb", "--maxmemory-policy", "allkeys-lru")
 WHOLE = {"kv_connector": "KVOffloadConnector", "kv_role": "kv_both"}
 WHOLE |= {"kv_connector_extra_config": RAM}
 
@@ -30,7 +31,7 @@ def check(capsys):
 
 
 def test_good_config_tries_its_tiers_leaves_nothing_and_prints_the_flag(check, tmp_path):
-    with valkey_server(tmp_path / "valkey", "--requirepass", "hunter2@") as (port, _):
+    with valkey_server(tmp_path / "valkey", "--requirepass", "hunter2@", *BOUND) as (port, _):
         fs = {"type": "fs", "root_dir": str(tmp_path / "it's new"), "n_read_threads": 4}
         valkey = {"type": "valkey", "url": f"valkey://127.0.0.1:{port}?password=hunter2%40"}
         status, printed = check(RAM | {"secondary_tiers": [fs, valkey]}, "--json")
@@ -56,6 +57,20 @@ def test_file_as_editors_save_it(check, tmp_path, encoding):
     file = tmp_path / "config.json"
     file.write_text(json.dumps(WHOLE, indent=2) + "\n", encoding, newline="\r\n")
     assert f"vllm serve MODEL --kv-transfer-config '{json.dumps(WHOLE)}'" in check(str(file))[1]
+
+
+def test_size_as_in_vllms_flags(check):
+    status, printed = check({"cpu_bytes_to_use": "1G", "eviction_policy": "LRU"})
+    assert status == 0 and "The pool takes 1 GiB" in printed
+
+
+@pytest.mark.parametrize(("options", "risk"), [((), "has no maxmemory"), (BOUND[:2], "evicts no")])
+def test_valkey_that_will_not_bound_itself_is_named(check, tmp_path, options, risk):
+    with valkey_server(tmp_path, *options) as (port, _):
+        tier = {"type": "valkey", "url": f"valkey://127.0.0.1:{port}"}
+        status, printed = check(RAM | {"secondary_tiers": [tier]})
+    assert status == 0 and f"warning tier 1:valkey: The valkey tier's server {risk}" in printed
+    assert "Set maxmemory, and maxmemory-policy allkeys-lru." in printed
 
 
 def test_inside_multi_connector(check):
@@ -88,6 +103,7 @@ def test_inside_multi_connector(check):
         (RAM | {"secondary_tiers": [FS | {"encryption_key_env": "UNSET"}]}, "unset or empty"),
         (RAM | {"tenant_salts_env": "UNSET"}, "TENANT=SALT"),
         ({"kv_connector_module_path": "vllm_kv_offload_plugin"}, "only with --kv-offloading-size"),
+        (RAM | {"secondary_tiers": [FS | {"root_dir": "$KV_DIR"}]}, "$KV_DIR was not expanded"),
         ("absent.yaml", "absent.yaml can't be read"),
         ("absent.json", "absent.json can't be read"),
     ],

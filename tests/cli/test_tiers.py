@@ -196,7 +196,7 @@ def test_looking_changes_nothing(cli, folder, tmp_path):
     for name in (root, root / "kv-offload-v1", lower):
         assert cli("ls", name)[0]["records"] == cli("verify", name)[0]["records"] == 201
         assert cli("prune", name, "--max-bytes", "0", "--dry-run")[0]["deleted_records"] == 201
-    read_only = json.dumps({"type": "fs", "root_dir": str(root), "access_mode": "read"})
+    read_only = json.dumps({"type": "fs", "root_dir": str(root), "access_mode": "READ"})
     assert cli("ls", tmp_path) == cli("prune", read_only, "--max-bytes", "0") == []
     assert "is read-only" in cli("bench", "--no-copies", "--tier", read_only)
     assert state() == before

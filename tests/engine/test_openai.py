@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from urllib.request import Request, urlopen
 
 import pytest
 from openai import OpenAI
@@ -38,6 +39,7 @@ def served(models, tmp_path_factory):
     config = transfer_config(
         cpu_bytes_to_use="8MiB",
         eviction_policy="lru",
+        allow_explain=True,
         tenant_quotas={"search": "4MiB"},
         tenant_salts_env="SALTS",
         record_trace=str(folder / "trace"),
@@ -108,6 +110,29 @@ def test_stream(chat):
     *parts, last = chat([user(300, "stream")], stream=True, stream_options={"include_usage": True})
     assert "".join(part.choices[0].delta.content or "" for part in parts) == texts(cold)[0]
     assert cached(last) == 288
+
+
+@pytest.mark.parametrize(
+    ("path", "field", "is_in_stream"),
+    [
+        ("/v1/completions", "prompt", True),
+        ("/v1/chat/completions", "messages", True),
+        ("/v1/responses", "input", True),
+        ("/v1/messages", "messages", False),
+    ],
+)
+def test_which_endpoints_carry_explain(served, path, field, is_in_stream):
+    """As docs/observing.md lists them."""
+
+    def carries(stream):
+        body = {field: [user(40, path)] if field == "messages" else words(40, path)}
+        body |= {"max_output_tokens" if field == "input" else "max_tokens": 2, "stream": stream}
+        body |= {"model": "tiny", "kv_transfer_params": {"explain": True}}
+        request = Request(served.url + path, json.dumps(body).encode(), served.headers)
+        with urlopen(request, timeout=120) as reply:
+            return b'"missed_tokens"' in reply.read()
+
+    assert (carries(stream=False), carries(stream=True)) == (True, is_in_stream)
 
 
 def test_tools_are_a_shared_prefix_and_a_result_continues_its_call(chat):

@@ -95,12 +95,37 @@ def test_a_trace_as_people_save_it(plan, content):
         (line(1, [1, 2, 3], input_length=48), "--block-tokens"),
         (line(1, [1], kv_groups=[{"kind": "FULL"}]), "kv_groups"),
         (line(1, [1], kv_groups=7), "kv_groups"),
+        (line(1, [1], kv_groups=[FULL | {"block_bytes": 10**400}]), "more than 1 TiB"),
+        (line(1e300, [1]), "timestamp must be a number from 0 to 1e+19"),
+        (line(1, [1], input_length=1e300), "input_length must be a number"),
+        (line(1, [1], block_tokens=0.5), "block_tokens must be a number from 1"),
+        pytest.param(line(1, [1] * (2**20 + 1), input_length=1), "limit is 1,048,576", id="ids"),
     ],
 )
 def test_a_bad_row_is_named_by_its_line(plan, row, message):
     error = plan(f"{LINES[0]}\n\n{row}\n")
     assert "line 3" in error
     assert message in error
+
+
+def test_trace_that_is_still_being_recorded(tmp_path, capsys):
+    whole = f"{line(0, [7, 8, 9])}\n{line(5000, [7, 8])}\n"
+    last, trace = line(6000, [7], kv_groups=[FULL]), tmp_path / "trace"
+    for length in (1, 6, 18, len(last) - 2, len(last) - 1):
+        trace.write_text(whole + last[:length])
+        assert main(["plan", str(trace), "--blocks", "4", "--json"]) == 0
+        printed = capsys.readouterr()
+        assert json.loads(printed.out)[0]["hit_ratio"] == 0.4
+        assert "The last line, 3, is cut off" in printed.err
+    trace.write_text(whole + last.replace(":", "="))
+    assert main(["plan", str(trace)]) == 1
+
+
+@pytest.mark.parametrize("option", ["--blocks", "--block-tokens", "--queue", "--ram"])
+def test_absurd_argument(plan, capsys, option):
+    with pytest.raises(SystemExit, match="2"):
+        plan(TEXT, option, "9" * 400)
+    assert f"argument {option}: '999" in capsys.readouterr().err
 
 
 def test_other_bad_input(plan, tmp_path):

@@ -7,7 +7,7 @@ import pytest
 from vllm.config import CacheConfig, KVTransferConfig, VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
-from vllm_kv_offload_plugin import ConfigError, KVOffloadConnector, migration, spec
+from vllm_kv_offload_plugin import KVOffloadConnector, migration, spec
 from vllm_kv_offload_plugin.config import Settings
 
 from ..servers import S3_ENV, s3_server
@@ -15,6 +15,7 @@ from ..simulation import vllm_setup
 from ..simulation.copies import SimulatedSpec
 from ..simulation.scripts import ask
 
+PACKAGE = "vllm_kv_offload_plugin"
 TIERING = {"spec_name": "TieringOffloadingSpec", "cpu_bytes_to_use": 1_000_000}
 OBJ = {"type": "obj", "store_config": {"bucket": "kv", "endpoint_override": "127.0.0.1:9"}}
 PAGE = (Path(__file__).parents[2] / "docs/migrating.md").read_text()
@@ -58,6 +59,7 @@ def test_fs_tier_works_and_what_has_no_effect_is_logged(hits, logged, tmp_path):
     tier = {"type": "fs", "root_dir": str(tmp_path), "n_read_threads": 32, "n_write_threads": 16}
     tier |= {"enable_kv_events": True, "locality": "LOCAL", "backpressure": {"policy": "drop"}}
     idle = {"canonical_layout": True, "tier_poll_interval_s": 0, "backpressure": {}}
+    idle |= {"store_trigger": "on_compute"}
     working = {"block_size": 16, "eviction_policy": "lru", "secondary_tiers": [tier]}
     working |= {"sync_load_budget_bytes": 1 << 20}
     assert hits(TIERING | idle | working) == 128
@@ -75,7 +77,22 @@ def test_obj_tier_works_with_its_own_credentials(hits, tmp_path, monkeypatch):
         store |= {"access_key": S3_ENV["AWS_ACCESS_KEY_ID"], "region": "us-east-1"}
         store |= {"secret_key": S3_ENV["AWS_SECRET_ACCESS_KEY"], "backend_params": {}}
         tier = {"type": "obj", "store_config": store, "prefix": "kv", "io_threads": 4}
+        tier |= {"client": "nixl-obj"}
         assert hits(TIERING | {"secondary_tiers": [tier]}) == 136
+
+
+def ours(settings):
+    named = {"kv_connector": "OffloadingConnector", "kv_connector_module_path": PACKAGE}
+    return named | {"kv_role": "kv_both", "kv_connector_extra_config": settings}
+
+
+def read_config(named, **cache):
+    """As vLLM does first of all."""
+    return VllmConfig(
+        model_config=vllm_setup._base_config().model_config,
+        cache_config=CacheConfig(**cache),
+        kv_transfer_config=named and KVTransferConfig(**named),
+    ).kv_transfer_config
 
 
 def tiers(tier):
@@ -88,6 +105,11 @@ def tiers(tier):
         ({"spec_name": "FSOffloadingSpec", "root_dir": "/mnt/kv"}, '"type": "fs"'),
         *((TIERING | {key: 1}, fix) for key, fix in migration.REFUSED.items()),
         (tiers({"type": "p2p", "unbound_store_timeout_s": 180}), "docs/deploying.md"),
+        (TIERING | {"store_trigger": "on_preemption"}, "'on_preemption' is not supported. Remove"),
+        (tiers(OBJ | {"client": "nixl-azure-blob"}), "'nixl-azure-blob' is not supported. Only S3"),
+        (tiers(OBJ | {"client": "nixl-infinia"}), "'nixl-infinia' is not supported"),
+        (tiers({"type": "fs", "root_dir": "$KV_DIR"}), "$KV_DIR was not expanded"),
+        ({"spec_name": "TieringOffloadingSpec"}, "cpu_bytes_to_use is required"),
         (tiers({"type": "kvcr"}), '"valkey" tier'),
         (tiers({"type": "example", "custom_param": 67}), "/dev/shm"),
         (
@@ -114,8 +136,23 @@ def tiers(tier):
     ],
 )
 def test_refused_before_the_model_loads_with_what_to_use_instead(settings, message):
-    with pytest.raises(ConfigError, match=re.escape(message)):
-        KVOffloadConnector.requires_piecewise_for_cudagraph(settings)
+    with pytest.raises(ValueError, match=re.escape(message)):
+        read_config(ours(settings))
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_typo_stops_vllm_while_it_reads_its_config(is_nested):
+    """Without CUDA graphs too, as with --enforce-eager."""
+    named = ours(TIERING | {"store_treshold": 2})
+    outer = {"kv_connector": "MultiConnector", "kv_connector_extra_config": {"connectors": [named]}}
+    with pytest.raises(ValueError, match="Did you mean 'store_threshold'"):
+        read_config(outer | {"kv_role": "kv_both"} if is_nested else named)
+
+
+@pytest.mark.parametrize(("given", "claim"), [({}, True), ({"canonical_kv": False}, False)])
+def test_canonical_kv_is_what_vllm_is_told(given, claim):
+    config = read_config(ours(TIERING | given))
+    assert KVOffloadConnector.only_restores_canonical_kv(config) is claim
 
 
 @pytest.mark.parametrize(
@@ -123,19 +160,17 @@ def test_refused_before_the_model_loads_with_what_to_use_instead(settings, messa
     [
         (None, False),
         ({"kv_connector": "KVOffloadConnector", "kv_role": "kv_both"}, False),
-        ({"kv_connector_module_path": "vllm_kv_offload_plugin"}, True),
+        ({"kv_connector_module_path": PACKAGE}, True),
+        (ours({}), True),
     ],
 )
 def test_kv_offloading_size_selects_ours_only_with_the_module_path(named, is_ours):
-    config = VllmConfig(
-        model_config=vllm_setup._base_config().model_config,
-        cache_config=CacheConfig(kv_offloading_size=0.5),
-        kv_transfer_config=named and KVTransferConfig(**named),
-    ).kv_transfer_config
+    config = read_config(named, kv_offloading_size=0.5)
     assert (KVConnectorFactory.get_connector_class(config) is KVOffloadConnector) == is_ours
     assert Settings.parse(config.kv_connector_extra_config).cpu_bytes_to_use == 1 << 29
 
 
 def test_the_page_names_all_that_has_no_effect_or_is_refused():
     tables = (table for name, table in vars(migration).items() if name.startswith(("NO", "REF")))
-    assert [key for table in tables for key in table if f"`{key}`" not in PAGE] == []
+    names = [key if isinstance(key, str) else key[1] for table in tables for key in table]
+    assert [name for name in names if f"`{name}`" not in PAGE] == []

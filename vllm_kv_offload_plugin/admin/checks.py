@@ -2,13 +2,16 @@
 
 import difflib
 import json
+import logging
 import os
 import shlex
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from importlib.metadata import PackageNotFoundError, entry_points, version
+from logging.handlers import BufferingHandler
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +21,7 @@ from ..cache.budget import chosen_chunk_tokens, plan_pools
 from ..cache.sizes import KVSizes
 from ..config import ConfigError, Settings
 from ..errors import UsageError
+from ..logs import logger
 from ..planner.ask_vllm import Vllm
 from ..planner.models import sizes_of
 from ..sizes import format_size
@@ -41,7 +45,7 @@ _OUTER_KEYS = (
 # The engine, its weights on their way to the device, and the page cache need the rest.
 _COMFORTABLE_SHARE = 0.8
 _TRIAL_BYTES = 4096
-_SMALLEST_BLOCK_BYTES = 4096
+_MOST_WARNINGS = 1000
 
 
 class Finding(NamedTuple):
@@ -134,28 +138,38 @@ def _check_connector(
     yield from (Finding("settings", "warning", note) for note in ignored_settings(values, tiers))
     pool_bytes = settings.cpu_bytes_to_use * launch.replicas
     yield _check_memory(pool_bytes, sum(tier.host_bytes() for tier in tiers))
-    yield from _check_pool(settings, launch, vllm)
+    if launch.model:
+        yield _check_pool(settings, launch.model, launch, vllm)
     mistakes = dict(preflight.mistakes(settings, tiers))
     yield from (Finding(name, "failed", mistake) for name, mistake in mistakes.items())
     for position, tier in enumerate(tiers):
         secrets += filter(None, tier.secrets)
         target = Target(label(position, tier), tier, tier.settings.writes)
         if (name := f"tier {target.name}") not in mistakes:
-            yield _try(name, partial(_check_tier, target))
+            with _warnings() as logged:
+                finding = _try(name, partial(_check_tier, target))
+            yield finding
+            yield from (Finding(name, "warning", warning.getMessage()) for warning in logged)
 
 
-def _check_pool(settings: Settings, launch: Launch, vllm: Vllm) -> Iterator[Finding]:
-    if launch.model:
-        try:
-            sizes = sizes_of(launch.model, launch.arguments, vllm)
-        except UsageError as error:
-            yield Finding("pool", "warning", f"Only the start will show whether it fits. {error}")
-        else:
-            yield _try("pool", partial(_fit_pool, settings, sizes))
-            return
-    if (size := settings.cpu_bytes_to_use) < _SMALLEST_BLOCK_BYTES:
-        detail = f"cpu_bytes_to_use is {format_size(size)}, too small for one block of any model."
-        yield Finding("pool", "failed", f'{detail} A number is in bytes: write "64GiB" for GiB.')
+@contextmanager
+def _warnings() -> Iterator[list[logging.LogRecord]]:
+    """What an engine's log would say."""
+    handler = BufferingHandler(_MOST_WARNINGS)
+    handler.setLevel(logging.WARNING)
+    logger.addHandler(handler)
+    try:
+        yield handler.buffer
+    finally:
+        logger.removeHandler(handler)
+
+
+def _check_pool(settings: Settings, model: str, launch: Launch, vllm: Vllm) -> Finding:
+    try:
+        sizes = sizes_of(model, launch.arguments, vllm)
+    except UsageError as error:
+        return Finding("pool", "warning", f"Only the start will show whether it fits. {error}")
+    return _try("pool", partial(_fit_pool, settings, sizes))
 
 
 def _fit_pool(settings: Settings, sizes: KVSizes) -> str:

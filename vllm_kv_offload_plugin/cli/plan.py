@@ -98,7 +98,7 @@ def run(options: argparse.Namespace) -> None:
         raise UsageError(f"--policy: {error}") from None
     trace = read_trace(options.trace, options.block_tokens, options.time_unit)
     sizes = _find_sizes(options, trace)
-    for doubt in filter(None, [trace.doubt_about_time(), _doubt_about_chunks(sizes, trace)]):
+    for doubt in filter(None, [*trace.doubts(), _doubt_about_chunks(sizes, trace)]):
         print(f"Warning: {doubt}", file=sys.stderr)
     shape = (sizes or KVSizes.by_hand(1, 0, 1)).in_chunks_of(trace.block_tokens)
     rows = _rows(options, trace, shape, has_bytes=sizes is not None)

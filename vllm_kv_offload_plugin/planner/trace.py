@@ -21,6 +21,9 @@ TIME_UNITS = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 _SHORTEST_S, _LONGEST_S = 60, 30 * 86_400
 _FEWEST_TO_JUDGE = 100
 _LONGEST_LINE = 64 << 20
+_MOST_IDS = 1 << 20
+_LARGEST_BLOCK_BYTES = 1 << 40
+_RANGES = {"timestamp": (0, 1e19), "input_length": (0, 1e8), "block_tokens": (1, 1e7)}
 _BYTE_ORDER_MARKS = {b"\xff\xfe": "utf-16", b"\xfe\xff": "utf-16"}
 
 
@@ -38,6 +41,8 @@ class Trace:
     unique_blocks: int
     sizes: KVSizes | None = None
     """If an engine has recorded them."""
+    cut_line: int | None = None
+    """The last one, if it was still being written."""
 
     @property
     def seconds(self) -> float:
@@ -51,7 +56,13 @@ class Trace:
             f"different blocks of {self.block_tokens} tokens."
         )
 
-    def doubt_about_time(self) -> str | None:
+    def doubts(self) -> Iterator[str]:
+        if self.cut_line:
+            yield f"The last line, {self.cut_line}, is cut off, as while recording. It is left out."
+        if doubt := self._doubt_about_time():
+            yield doubt
+
+    def _doubt_about_time(self) -> str | None:
         is_brief = self.seconds < _SHORTEST_S and len(self.requests) >= _FEWEST_TO_JUDGE
         if self.sizes or not (is_brief or self.seconds > _LONGEST_S):
             return None
@@ -75,21 +86,27 @@ def _duration(seconds: float) -> str:
 
 def read_trace(path: Path, block_tokens: int | None, time_unit: str = "ms") -> Trace:
     """`block_tokens` defaults to what the rows say, if an engine recorded them."""
-    requests, sizes = [], None
+    requests, sizes, cut_line = [], None, None
     prefixes: dict[tuple[int, int | str], int] = {}
     for number, line in _lines(path):
         try:
             row = json.loads(line)
             if not isinstance(row, dict):
                 raise ValueError("expected one JSON object on each line")
-            recorded = _number(row, "block_tokens") if "block_tokens" in row else None
-            block_tokens = block_tokens or int(recorded or DEFAULT_BLOCK_TOKENS)
+            recorded = int(_number(row, "block_tokens")) if "block_tokens" in row else None
+            block_tokens = block_tokens or recorded or DEFAULT_BLOCK_TOKENS
             if recorded not in (None, block_tokens):
-                raise ValueError(f"it has blocks of {recorded:g} tokens, not {block_tokens}")
+                raise ValueError(f"it has blocks of {recorded} tokens, not {block_tokens}")
             requests.append(_request(row, block_tokens, TIME_UNITS[time_unit], prefixes))
             if "kv_groups" in row:  # The latest start's count.
                 sizes = KVSizes.from_json(row["kv_groups"])
+                if max(sizes.block_bytes) > _LARGEST_BLOCK_BYTES:
+                    raise ValueError("kv_groups has a block of more than 1 TiB")
         except json.JSONDecodeError as error:
+            lacks_end = error.pos == len(line) or not line.endswith("}")
+            if requests and line.startswith("{") and not line.endswith("\n") and lacks_end:
+                cut_line = number
+                break
             raise UsageError(
                 f"{path}, line {number}: not JSON ({error.msg} at column {error.colno}). "
                 "Each line must be one JSON object."
@@ -99,7 +116,7 @@ def read_trace(path: Path, block_tokens: int | None, time_unit: str = "ms") -> T
     if not prefixes or block_tokens is None:
         raise UsageError(f"{path} has no request with a full block, so there is nothing to cache.")
     requests.sort(key=lambda request: request.seconds)
-    return Trace(requests, block_tokens, len(prefixes), sizes)
+    return Trace(requests, block_tokens, len(prefixes), sizes, cut_line)
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
@@ -115,7 +132,7 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
                 if len(line) == _LONGEST_LINE:
                     raise UsageError(f"{path}, line {number}: longer than the limit of 64 MiB.")
                 # Files that were joined have a byte-order mark at each seam.
-                if line := line.strip().lstrip("\ufeff"):
+                if line := line.lstrip("\ufeff \t\n"):
                     yield number, line
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise UsageError(
@@ -132,8 +149,11 @@ def _number(row: dict[str, Any], name: str) -> float:
         value = math.nan if isinstance(row[name], bool) else float(row[name])
     except (TypeError, ValueError, OverflowError):
         value = math.nan
-    if not 0 <= value < math.inf:
-        raise ValueError(f"{name} must be a number, 0 or more, and not {str(row[name])[:40]!r}")
+    least, most = _RANGES[name]
+    if not least <= value <= most:
+        raise ValueError(
+            f"{name} must be a number from {least} to {most:.0e}, and not {str(row[name])[:40]!r}"
+        )
     return value
 
 
@@ -149,6 +169,8 @@ def _request(
 ) -> Request:
     seconds, tokens = _number(row, "timestamp") / per_second, int(_number(row, "input_length"))
     ids = row.get("hash_ids")
+    if isinstance(ids, list) and len(ids) > _MOST_IDS:
+        raise ValueError(f"it has {len(ids):,} hash_ids, and the limit is {_MOST_IDS:,}")
     if not isinstance(ids, list) or not all(map(_is_id, ids)):
         raise ValueError("hash_ids must be a list of whole numbers or strings")
     full = tokens // block_tokens

@@ -36,10 +36,11 @@ def create_tiers(entries: Sequence[Mapping[str, Any]]) -> list[Tier]:
         name, module_path = entry.get("type"), entry.get("module_path")
         if not isinstance(name, str) or not isinstance(module_path, str | None):
             raise ConfigError(f'{where} needs a "type", such as "fs", "valkey" or "s3".')
-        if name in REFUSED_TIERS and not module_path:
-            raise ConfigError(f"{where}: the {name} tier is not supported. {REFUSED_TIERS[name]}.")
+        if (fix := REFUSED_TIERS.get(name.lower())) and not module_path:
+            raise ConfigError(f"{where}: the {name} tier is not supported. {fix}.")
         tier_class = _TIERS.find(name, module_path or None)
-        tiers.append(tier_class(tier_class.Settings.parse(entry, where)))
+        values = {**entry, "type": _TIERS.spelling(name, module_path)}
+        tiers.append(tier_class(tier_class.Settings.parse(values, where)))
     return tiers
 
 

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import Field
 
-from ..config import ConfigError
+from ..config import ConfigError, Place
 from .scratch import Scratch
 from .tier import LARGE_PACK_BYTES, Buffer, Record, Tier, TierSettings, require_extra
 
@@ -28,11 +28,11 @@ os._exit(bool(MooncakeDistributedStore().setup(*json.loads(sys.argv[1]))))
 
 class MooncakeSettings(TierSettings):
     locality: Literal["LOCAL", "REMOTE"] | None = "REMOTE"
-    master: str = Field(min_length=1, description='the master, such as "mooncake-master:50051"')
+    master: Place = Field(min_length=1, description='the master, such as "mooncake-master:50051"')
     protocol: Literal["tcp", "rdma"] = "tcp"
     rdma_devices: str = ""
-    metadata_server: str = Field("P2PHANDSHAKE", min_length=1)
-    local_hostname: str | None = Field(None, min_length=1)
+    metadata_server: Place = Field("P2PHANDSHAKE", min_length=1)
+    local_hostname: Place | None = Field(None, min_length=1)
     key_prefix: str = "kv-offload:"
 
 

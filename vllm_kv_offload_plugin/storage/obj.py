@@ -4,7 +4,8 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field, SecretStr, field_validator
 
-from ..config import StrictSettings
+from .. import migration
+from ..config import Place, StrictSettings
 from .s3 import S3Settings, S3Tier
 from .tier import TierSettings
 
@@ -14,7 +15,7 @@ class _StoreConfig(StrictSettings):
     endpoint_override: str
     scheme: Literal["http", "https"] = "http"
     region: str = ""
-    ca_bundle: str = ""
+    ca_bundle: Place = ""
     access_key: SecretStr = SecretStr("")
     secret_key: SecretStr = SecretStr("")
     session_token: SecretStr = SecretStr("")
@@ -32,6 +33,9 @@ class _StoreConfig(StrictSettings):
 
 
 class ObjSettings(TierSettings):
+    _refused_values = migration.REFUSED_CLIENTS
+
+    client: Literal["nixl-obj"] = "nixl-obj"
     store_config: _StoreConfig = Field(description="an object with bucket and endpoint_override")
     prefix: str = ""
 
@@ -47,7 +51,7 @@ class ObjTier(S3Tier):
             "endpoint": host if "://" in host else f"{store.scheme}://{host}" if host else None,
             "region": store.region or None,
         }
-        common = settings.model_dump(exclude={"store_config"})
+        common = settings.model_dump(exclude={"store_config", "client"})
         super().__init__(S3Settings.parse(common | own, "store_config"))
 
     @property

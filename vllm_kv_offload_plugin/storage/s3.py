@@ -11,7 +11,7 @@ import numpy as np
 from cachetools import LRUCache
 from pydantic import Field, field_validator
 
-from ..config import ConfigError, Count
+from ..config import ConfigError, Count, Place
 from ..logs import ThrottledWarning
 from .threads import Threads
 from .tier import LARGE_PACK_BYTES, Listing, Record, Tier, TierSettings, key_named, require_extra
@@ -34,8 +34,8 @@ class S3Settings(TierSettings):
     locality: Literal["LOCAL", "REMOTE"] | None = "REMOTE"
     bucket: str = Field(pattern=r"^[\w.\-]+$", description="the bucket's name, without s3://")
     prefix: str = "kv-offload"
-    endpoint: str | None = None
-    region: str | None = None
+    endpoint: Place | None = None
+    region: Place | None = None
     tokens_per_object: Count = Field(256, ge=1)
 
     @field_validator("endpoint")

@@ -77,6 +77,20 @@ def connectors_in_multi_connector() -> list[str]:
     ]
 
 
+def settings_being_read(given: dict[str, Any]) -> dict[str, Any] | None:
+    """In a class method: what `given` will become, or None unless vLLM is reading its config.
+
+    It applies `--kv-offloading-size` only after it has last asked the connector anything.
+    """
+    from vllm.config import VllmConfig
+
+    config = next((c for c in _callers("self") if isinstance(c, VllmConfig)), None)
+    if config is None:
+        return None
+    size = config.cache_config.kv_offloading_size
+    return given if size is None else given | {"cpu_bytes_to_use": size * (1 << 30)}
+
+
 def outer_failure_policy(connector: object) -> str | None:
     """In a worker: the load failure policy of a `MultiConnector` that holds `connector`."""
     from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group

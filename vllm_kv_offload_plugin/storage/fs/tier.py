@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pydantic import Field, field_validator
 
-from ...config import ConfigError, Size
+from ...config import ConfigError, Place, Size
 from ...logs import logger
 from ...sizes import format_size
 from ..tier import LARGE_PACK_BYTES, Listing, Record, Tier, TierSettings
@@ -30,7 +30,7 @@ _WRONG_PATH = (errno.EACCES, errno.EPERM, errno.ENOTDIR, errno.EEXIST, errno.ERO
 
 
 class FsSettings(TierSettings):
-    root_dir: str = Field(min_length=1, description="the folder for the cache")
+    root_dir: Place = Field(min_length=1, description="the folder for the cache")
     max_bytes: Size | None = None
     group_access: bool = False
 

@@ -27,6 +27,7 @@ class Servers:
         self._lock = threading.Lock()
         self._client: Any = None
         self.evicts_only_expiring_keys = False
+        self.memory_risk: str | None = None
 
     @contextmanager
     def client(self) -> Iterator[Any]:
@@ -61,7 +62,7 @@ class Servers:
                     "The valkey tier's url names a Sentinel, which holds no data. Give a name that "
                     "follows the primary, such as a Kubernetes Service, or use cluster mode."
                 )
-            self.evicts_only_expiring_keys = _policy(client).startswith("volatile")
+            self._read_memory_rules(client)
         except Exception:
             client.close()
             raise
@@ -73,6 +74,20 @@ class Servers:
         )
         self._entry_urls = deque([self._url, *map(self._url_of, client.get_nodes())])
         return client
+
+    def _read_memory_rules(self, client: Any) -> None:
+        from valkey.exceptions import ResponseError
+
+        try:
+            rules = client.info("memory")
+        except ResponseError:  # An ACL hides them.
+            rules = {"maxmemory_policy": "volatile"}
+        policy = str(rules.get("maxmemory_policy"))
+        self.evicts_only_expiring_keys = policy.startswith("volatile")
+        if rules.get("maxmemory") == 0:
+            self.memory_risk = "has no maxmemory, so it grows until its host runs out of memory"
+        elif policy == "noeviction":
+            self.memory_risk = "evicts nothing, so it refuses all writes once it is full"
 
     def _url_of(self, node: Any) -> str:
         parts = urlsplit(self._url)
@@ -109,12 +124,3 @@ def _mode(client: Any) -> str:
         return str(client.info("server")["redis_mode"])
     facts = reply if isinstance(reply, dict) else dict(zip(reply[::2], reply[1::2], strict=True))
     return bytes(facts[b"mode"]).decode()
-
-
-def _policy(client: Any) -> str:
-    from valkey.exceptions import ResponseError
-
-    try:
-        return str(client.info("memory").get("maxmemory_policy", ""))
-    except ResponseError:
-        return "volatile, for all that an ACL lets us know"

@@ -11,7 +11,8 @@ from urllib.parse import unquote, unquote_plus, urlsplit
 
 from pydantic import Field, SecretStr, field_validator
 
-from ...config import ConfigError, Count
+from ...config import ConfigError, Count, expanded
+from ...logs import logger
 from ..health import describe
 from ..tier import LARGE_PACK_BYTES, Listing, Record, Tier, TierSettings, key_named, require_extra
 from .servers import Servers, pool_for
@@ -45,6 +46,7 @@ class ValkeySettings(TierSettings):
                 "expected valkey://[:PASSWORD@]HOST[:PORT], or valkeys:// for TLS, with special "
                 "characters in the password percent-encoded"
             )
+        expanded(parts.netloc.rpartition("@")[2])  # A password may have any character.
         return url
 
 
@@ -90,6 +92,9 @@ class ValkeyTier(Tier):
                     "Check its user, password, database and TLS options."
                 ) from None
             raise
+        if self.settings.writes and (risk := self._servers.memory_risk):
+            fix = "Set maxmemory, and maxmemory-policy allkeys-lru."
+            logger.warning("The valkey tier's server %s. %s", risk, fix)
 
     def _each(self, items: Sequence[Any], queue: Callable[[Any, Any], object]) -> list[Any]:
         """One round trip to each server."""
