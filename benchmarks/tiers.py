@@ -7,9 +7,15 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager, suppress
+from copy import copy
 from functools import partial
+from itertools import cycle, pairwise, takewhile
 from pathlib import Path
+from statistics import mean, quantiles
+
+import psutil
 
 from tests.servers import s3_server, valkey_server
 from vllm_kv_offload_plugin.storage import create_tiers
@@ -17,12 +23,13 @@ from vllm_kv_offload_plugin.storage.benchmark import TierBench
 
 from .gil import seconds_held
 from .limits import MIB, PARALLEL, VllmFs, fio, plain_objects, valkey_benchmark
-from .report import compare
+from .report import compare, print_ratios, take_turns
 
 _CHUNK_BYTES = (16 << 10, 64 << 10, 2 * MIB)
 _DISK_BYTES, _SERVER_BYTES = 512 * MIB, 256 * MIB
 _VALKEY_BYTES = 1024 * MIB
-_PARTS = ("disk", "valkey", "s3", "encrypted", "gil", "fill", "steps")
+_TIERS = ("fs", "valkey", "s3")
+_PARTS = ("disk", "valkey", "s3", "encrypted", "gil", "mixed", "fill", "steps")
 
 
 def written(settings: dict[str, object], chunk_bytes: int, size: int) -> TierBench:
@@ -52,10 +59,10 @@ def compare_disk(folder: Path, chunk_bytes: int) -> None:
 
 
 @contextmanager
-def prompts_in(settings: dict) -> Iterator[dict[str, TierBench]]:
+def prompts_in(settings: dict, total: int = _SERVER_BYTES) -> Iterator[dict[str, TierBench]]:
     with ExitStack() as stack:
         yield {
-            named(size): stack.enter_context(closing(written(settings, size, _SERVER_BYTES)))
+            named(size): stack.enter_context(closing(written(settings, size, total)))
             for size in _CHUNK_BYTES
         }
 
@@ -78,12 +85,48 @@ def compare_encrypted(settings: dict) -> None:
 
 
 def compare_gil(settings: dict) -> None:
-    def held(prompt: TierBench) -> float:
-        return 1000 * seconds_held(prompt.read) / (_SERVER_BYTES / 1e9)
+    def held(prompt: TierBench, way: str) -> float:
+        if way == "write":
+            prompt.delete()
+        return 1000 * seconds_held(getattr(prompt, way)) / (len(prompt.pool) / 1e9)
 
-    with prompts_in(settings) as prompts:
-        contenders = {name: partial(held, prompt) for name, prompt in prompts.items()}
-        compare(f"{settings['type']}, the GIL held for each GB read", "ms", contenders, rounds=3)
+    # Less than elsewhere: beside a thread that never lets go of the GIL, a tier crawls.
+    with prompts_in(settings, _SERVER_BYTES // 4) as prompts:
+        for way in ("read", "write"):
+            contenders = {name: partial(held, prompt, way) for name, prompt in prompts.items()}
+            compare(f"{settings['type']}, {way}, the GIL held for each GB", "ms", contenders, 3)
+
+
+@contextmanager
+def repeating(*actions: Callable[[], object]) -> Iterator[None]:
+    done = threading.Event()
+
+    def repeat() -> None:
+        for action in takewhile(lambda _: not done.is_set(), cycle(actions)):
+            action()
+
+    with ThreadPoolExecutor(1) as threads:
+        running = threads.submit(repeat)
+        try:
+            yield
+        finally:
+            done.set()
+    running.result()
+
+
+def compare_mixed(settings: dict) -> None:
+    with closing(written(settings, 64 << 10, _SERVER_BYTES)) as other:
+        hit = copy(other)  # A second prompt of the same worker, with the same threads.
+        hit.write()
+
+        def beside_writes() -> float:
+            with repeating(other.write):
+                time.sleep(0.1)
+                return hit.read()
+
+        contenders = {"alone": hit.read, "while the worker writes": beside_writes}
+        compare(f"{settings['type']}, a hit's reads", "GB/s", contenders, rounds=7)
+        hit.delete()
 
 
 def compare_fill(folder: Path) -> None:
@@ -122,34 +165,43 @@ def compare_steps(folder: Path, tiers: dict[str, dict]) -> None:
     torch.set_num_threads(1)
     sampling = SamplingParams(temperature=0, max_tokens=200, ignore_eos=True, detokenize=False)
 
-    def step_ms(prompt: TierBench | None = None) -> float:
-        done = threading.Event()
+    own_core, *other_cores = sorted(os.sched_getaffinity(0))
 
-        def churn() -> None:
-            while prompt and not done.is_set():
-                prompt.read()
-                prompt.write()
+    def steps_ms(*actions: Callable[[], object]) -> list[float]:
+        llm.enqueue([{"prompt_token_ids": [5] * 8}] * 4, sampling, use_tqdm=False)
+        with repeating(*actions):
+            confine(own_core, other_cores or [own_core])
+            ends = []
+            while llm.llm_engine.has_unfinished_requests():
+                llm.llm_engine.step()
+                ends.append(1000 * time.perf_counter())
+        return [end - start for start, end in pairwise(ends)]
 
-        busy = threading.Thread(target=churn)
-        busy.start()
-        started = time.perf_counter()
-        llm.generate([{"prompt_token_ids": [5] * 8}] * 4, sampling, use_tqdm=False)
-        seconds = time.perf_counter() - started
-        done.set()
-        busy.join()
-        return 1000 * seconds / sampling.max_tokens
-
-    step_ms()
-    contenders = {"no tier": step_ms}
+    steps_ms()
+    contenders = {"no tier": steps_ms}
     for name, settings in tiers.items():
-        contenders[f"{name}, saturated"] = partial(step_ms, written(settings, 2 * MIB, 64 * MIB))
-    compare("A decode step, while a tier in the same process reads and writes", "ms", contenders, 3)
+        prompt = written(settings, 2 * MIB, 64 * MIB)
+        contenders[f"{name}, saturated"] = partial(steps_ms, prompt.read, prompt.write)
+    rounds = take_turns(contenders, 3)
+    for title, figure in (("mean", mean), ("99th percentile", lambda s: quantiles(s, n=100)[-1])):
+        samples = {name: list(map(figure, steps)) for name, steps in rounds.items()}
+        print_ratios(f"A decode step on a core of its own, beside a tier: {title}", "ms", samples)
+
+
+def confine(own_core: int, other_cores: list[int]) -> None:
+    """This thread gets one core, and all others of this process and its servers get the rest."""
+    for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+        for thread in process.threads():
+            with suppress(ProcessLookupError):
+                os.sched_setaffinity(thread.id, other_cores)
+    os.sched_setaffinity(0, [own_core])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", help="on the disk to measure; needs 6 GiB")
     parser.add_argument("--only", nargs="+", choices=_PARTS, default=_PARTS)
+    parser.add_argument("--tiers", nargs="+", choices=_TIERS, default=_TIERS)
     args = parser.parse_args()
     os.environ["TORCH_CPU_PLATFORM"] = "1"
     with ExitStack() as stack:
@@ -167,14 +219,17 @@ def main() -> None:
         if "valkey" in args.only:
             limit = partial(valkey_benchmark, port, _SERVER_BYTES)
             compare_reads(tiers["valkey"], {"valkey-benchmark, 2 MiB values": limit})
-        if {"s3", "encrypted", "gil", "steps"} & set(args.only):
+        if {"s3", "encrypted", "gil", "mixed", "steps"} & set(args.only) and "s3" in args.tiers:
             tiers["s3"] = s3 = stack.enter_context(s3_server(folder / "s3"))
-        if "s3" in args.only:
+        tiers = {name: settings for name, settings in tiers.items() if name in args.tiers}
+        if "s3" in args.only and "s3" in tiers:
             compare_reads(s3, {"boto3, plain objects": plain_objects(s3, _SERVER_BYTES)})
         for settings in tiers.values() if "encrypted" in args.only else ():
             compare_encrypted(settings)
         for settings in tiers.values() if "gil" in args.only else ():
             compare_gil(settings)
+        for settings in tiers.values() if "mixed" in args.only else ():
+            compare_mixed(settings)
         if "steps" in args.only:
             compare_steps(folder, tiers)
 

@@ -131,7 +131,7 @@ MUTANTS = {
     ),
     "taking only what all ranks have read": Mutant(_ReadJob.finish, "min((d.", "max((d."),
     "a new fingerprint after a reset": Mutant(
-        TierWorker.rename, "shapes_for(fingerprints)", "first_shapes()"
+        TierWorker.rename, "layouts_for(fingerprints)", "first_layouts()"
     ),
     "checking the weights after a plain reset": Mutant(
         Fingerprints._notice_reset, "self._due = _Due.EVERY_BYTE", "pass"
@@ -140,7 +140,7 @@ MUTANTS = {
         Fingerprints._notice_reset, "self._adapters.device_was_reset()", "pass"
     ),
     "naming a rank's KV by the weights of all ranks": Mutant(
-        Naming._shapes, "for n in known)", "for n in [own])"
+        Naming._layouts, "for n in known)", "for n in [own])"
     ),
     "agreement of all groups": Mutant(
         lookup.longest_expected,

@@ -64,8 +64,8 @@ class Prompt:
 
     def _access(self, pool):
         self.progress = Progress()
-        shape = RecordLayout([(self.namespace, self._in_pool(pool))], self.size)
-        return TierAccess(self.store, [shape], b"", self.keys, self.progress, lambda: True)
+        layout = RecordLayout([(self.namespace, self._in_pool(pool))], self.size)
+        return TierAccess(self.store, [layout], self.keys, self.progress, lambda: True)
 
     def _pool(self):
         return page_aligned(self.kv.size).reshape(self.kv.shape)
@@ -86,7 +86,7 @@ class Prompt:
         return self.progress.size
 
     def write_version_1(self, stop=None):
-        catalog = Catalog(LAYOUT, self.tier, self.size, NAMESPACE, b"", self.keys)
+        catalog = Catalog(LAYOUT, self.tier, self.size, NAMESPACE, self.keys)
         in_pool = self._in_pool(self._filled())
         records = PlainRecords(self.tier, catalog, in_pool, Progress(), lambda: True)
         records.write([self._part(0, stop)], time.time_ns(), math.inf)

@@ -1,15 +1,19 @@
-"""A tier is ready before the first request, and its first probe is given time."""
+"""How a worker starts its tiers, and what it says of them."""
 
 import threading
 from types import SimpleNamespace
 
 import pytest
 
+from vllm_kv_offload_plugin.cache.keys import Keys
+from vllm_kv_offload_plugin.config import Settings
 from vllm_kv_offload_plugin.storage.runner import TierRunner
-from vllm_kv_offload_plugin.storage.work import Lane
+from vllm_kv_offload_plugin.storage.work import Lane, Search
+from vllm_kv_offload_plugin.tiering.tasks import Probe, TierOrder
+from vllm_kv_offload_plugin.worker.tiers import TierWorker
 
 from ..servers import wait_until
-from .requests import DictTier
+from .requests import LAYOUT, DictTier
 
 
 @pytest.mark.parametrize(("access_mode", "lookups"), [("readwrite", 1), ("write", 0)])
@@ -41,3 +45,13 @@ def test_only_the_first_probe_may_take_longer_than_its_timeout(first_takes_s, hi
     assert is_answered(1, first_takes_s) == hits
     assert (is_answered(2, 0.6), is_answered(3, 0.4)) == (False, True)
     runner.close(0)
+
+
+def test_tier_that_is_switched_off_is_reported_as_down():
+    nameless = SimpleNamespace(first_layouts=list)  # As when the weights can't be read.
+    settings = Settings.parse({"cpu_bytes_to_use": "1GiB"})
+    worker = TierWorker([DictTier()], LAYOUT, [0], nameless, settings, lambda: 0.0)
+    probe = TierOrder(1, 0, Keys([bytes(32)]), None, Probe(Search(1, 0, range(1, 2), 16)))
+    worker.start(SimpleNamespace(tier_orders=[probe]))
+    assert [report.detail.is_up for report in worker.take_reports()] == [False]
+    worker.shutdown()

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from ..storage.format.labels import MODEL_BYTES, read_label
-from ..storage.s3 import S3Tier
 from ..storage.tier import Listing, Tier
 from .targets import Target
 
@@ -41,9 +40,8 @@ class Inventory(NamedTuple):
         )
 
     def surely_ours(self) -> "Inventory":
-        """In a bucket, other programs name objects by their SHA-256 too."""
-        is_bucket = isinstance(self.tier, S3Tier)
-        return self._only(model for model in self.records if self.labels[model] or not is_bucket)
+        is_ours = not self.tier.lists_foreign_values
+        return self._only(model for model in self.records if is_ours or self.labels[model])
 
     def _only(self, models: Iterable[bytes]) -> "Inventory":
         return self._replace(records={model: self.records[model] for model in models})

@@ -1,15 +1,13 @@
 """The tiers that a command's argument names: a folder, a URL, or those of a config."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, urlsplit
 
 from ..errors import UsageError
 from ..storage import create_tiers, label
-from ..storage.fs import FsTier
 from ..storage.fs.folder import FOLDER_NAME
 from ..storage.health import describe
 from ..storage.tier import Tier
@@ -45,23 +43,8 @@ class Target(NamedTuple):
 
     @contextmanager
     def for_trial(self) -> Iterator["Target"]:
-        """An fs tier would enforce its bound on an engine's records, so it gets its own folder."""
-        if not (isinstance(self.tier, FsTier) and self.may_write):
-            yield self
-            return
-        settings = self.tier.settings
-        with ExitStack() as stack:
-            try:
-                ours = Path(settings.root_dir).expanduser().absolute() / FOLDER_NAME
-                nearest = next(folder for folder in (ours, *ours.parents) if folder.exists())
-                scratch = stack.enter_context(TemporaryDirectory(prefix="trial-", dir=nearest))
-            except (OSError, RuntimeError) as error:
-                raise UsageError(
-                    f"The fs tier can't write in root_dir {settings.root_dir!r}: {error}. Choose a "
-                    "folder that this user may write."
-                ) from None
-            unbounded = {"root_dir": scratch, "max_bytes": 1 << 60}
-            yield self._replace(tier=FsTier(settings.model_copy(update=unbounded)))
+        with self.tier.for_trial() if self.may_write else nullcontext(self.tier) as tier:
+            yield self._replace(tier=tier)
 
 
 def tiers_of(text: str, **overrides: Any) -> list[Target]:

@@ -45,13 +45,12 @@ class TierAccess:
         self,
         store: Store,
         layouts: Sequence[RecordLayout],
-        adapter: bytes,
         keys: Keys,
         progress: Progress,
         go_on: Callable[[], bool],
     ) -> None:
         """The first of `layouts` is the one to write."""
-        self._store, self._layouts, self._adapter, self._keys = store, layouts, adapter, keys
+        self._store, self._layouts, self._keys = store, layouts, keys
         self._progress, self._go_on = progress, go_on
 
     def _slices(self, layout: RecordLayout, secret: Secret | None) -> list[RecordAccess]:
@@ -59,9 +58,7 @@ class TierAccess:
         tier = EncryptedTier(store.tier, secret) if secret else store.tier
         for namespace, pool in layout.slices:
             named = namespace._replace(model=_model_of(layout, secret))
-            catalog = Catalog(
-                store.layout, store.tier, layout.chunk_bytes, named, self._adapter, self._keys
-            )
+            catalog = Catalog(store.layout, store.tier, layout.chunk_bytes, named, self._keys)
             slices.append(
                 RecordAccess(tier, catalog, pool, self._progress, self._go_on, store.labels)
             )

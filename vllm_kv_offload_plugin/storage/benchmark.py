@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import count
 from operator import methodcaller
+from queue import Empty, SimpleQueue
 
 import numpy as np
 
@@ -21,7 +22,6 @@ from .tier import Tier
 from .work import READ_JOB_BYTES, Lane, Part, Progress
 
 _TIMEOUT_S = 120.0
-_POLL_S = 0.001
 _WRITERS = 4
 _NAMESPACE = Namespace(bytes(32), b"")
 
@@ -44,7 +44,8 @@ class TierBench:
         self._job_ids = count()
         self._keys = Keys()
         self._runner = TierRunner(tier, tier.settings.type, time.monotonic)
-        self._runner.open()
+        if not self._runner.open():
+            raise OSError("it can't be reached")
 
     def write(self) -> float:
         """Under new keys, in place of the last ones."""
@@ -71,25 +72,33 @@ class TierBench:
         stretches = [self._chunks[first : first + step] for first in self._chunks[::step]]
         return [Part(0, blocks, blocks, self._chunks) for blocks in stretches]
 
-    def _work(self, job: _Job, progress: Progress, go_on: Callable[[], bool]) -> None:
-        job(TierAccess(self._store, [self._layout], b"", self._keys, progress, go_on))
-
     def _run(self, lane: Lane, jobs: Sequence[_Job]) -> tuple[float, list[Progress]]:
-        started = time.perf_counter()
+        """The jobs report by themselves: polling would take the GIL more than an engine does."""
+        ended: SimpleQueue[Progress | Exception] = SimpleQueue()
+
+        def work(job: _Job, progress: Progress, go_on: Callable[[], bool]) -> None:
+            try:
+                job(TierAccess(self._store, [self._layout], self._keys, progress, go_on))
+                ended.put(progress)
+            except Exception as error:
+                ended.put(error)
+
+        started, done = time.perf_counter(), []
         for job in jobs:
-            self._runner.submit(next(self._job_ids), lane, partial(self._work, job), _TIMEOUT_S)
-        done: list[Progress] = []
-        while len(done) < len(jobs):
-            time.sleep(_POLL_S)
-            for ending in self._runner.poll():
-                if not ending.success:
-                    raise OSError(f"a {lane.value} failed")
-                done.append(ending.progress)
+            self._runner.submit(next(self._job_ids), lane, partial(work, job), _TIMEOUT_S)
+        for _ in jobs:
+            try:
+                outcome = ended.get(timeout=_TIMEOUT_S)
+            except Empty:
+                raise TimeoutError(f"no {lane.value} ended in {_TIMEOUT_S:g} s") from None
+            if isinstance(outcome, Exception):
+                raise outcome
+            done.append(outcome)
         return len(self.pool) / (time.perf_counter() - started) / 1e9, done
 
     def delete(self) -> None:
         keys, self._keys = self._keys, Keys()
-        TierAccess(self._store, [self._layout], b"", keys, Progress(), lambda: True).forget()
+        TierAccess(self._store, [self._layout], keys, Progress(), lambda: True).forget()
 
     def close(self) -> None:
         try:

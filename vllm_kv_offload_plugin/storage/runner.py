@@ -73,8 +73,8 @@ class TierRunner:
         self._no_reads.set()
         self._opening, self._is_open = threading.Lock(), False
 
-    def open(self) -> None:
-        """Waits for the tier's first answer too, so that no request pays for a connection."""
+    def open(self) -> bool:
+        """Returns whether it did. Waits for an answer, so that no request pays for a connection."""
 
         def warm_up() -> None:
             self._ensure_open()
@@ -91,6 +91,7 @@ class TierRunner:
                 self._name,
                 describe(error, self.tier.secrets),
             )
+        return self._is_open
 
     def _ensure_open(self) -> None:
         """Each job tries again until it has worked. A failure backs off like any other."""

@@ -23,7 +23,8 @@ _REMEMBERED_KEYS = 100_000
 _BUSY = (408, 429)
 _BEYOND_THE_END = 416
 _ARCHIVED = "InvalidObjectState"
-_PIECE_BYTES = 4 << 20
+# Small enough for the allocator to reuse its memory.
+_PIECE_BYTES = 256 << 10
 # A metadata service that is briefly away looks like having no credentials at all.
 _CREDENTIAL_PAUSES_S = (0.5, 1.5)
 
@@ -54,6 +55,7 @@ class S3Tier(Tier):
     Settings: ClassVar[type[TierSettings]] = S3Settings
     settings: S3Settings
     pack_bytes = LARGE_PACK_BYTES
+    lists_foreign_values = True  # Other programs name objects by their SHA-256 too.
 
     def __init__(self, settings: S3Settings) -> None:
         super().__init__(settings)

@@ -3,6 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from importlib.util import find_spec
 from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
@@ -106,6 +107,9 @@ class Tier(ABC):
     use_period_s: int = 0
     """If not 0, a listing's time tells only in which such period since the epoch it was used."""
 
+    lists_foreign_values: bool = False
+    """Whether `scan` may list other programs' values. Commands then spare what has no label."""
+
     def __init__(self, settings: Any) -> None:
         """Must not connect or touch anything: the scheduler makes one too, to check settings."""
         self.settings: TierSettings = settings
@@ -172,6 +176,10 @@ class Tier(ABC):
         An engine logs it as a warning, and `kv-offload check` reports it.
         """
         return None
+
+    def for_trial(self) -> AbstractContextManager["Tier"]:
+        """Where `kv-offload check` and `bench` write. Override it if that could evict much."""
+        return nullcontext(self)
 
     def close(self) -> None:  # noqa: B027
         """Free connections and threads."""

@@ -29,25 +29,25 @@ class Naming:
         self.at_start: Fingerprints = peers.gather(own)
         self._replicas: Sequence[Fingerprints] = peers.gather_experts(self.at_start)
 
-    def first_shapes(self) -> list[RecordLayout]:
+    def first_layouts(self) -> list[RecordLayout]:
         """The first is written. None at all means that no tier may be used."""
-        return self._shapes([own for replica in self._replicas for own in replica], self.at_start)
+        return self._layouts([own for replica in self._replicas for own in replica], self.at_start)
 
-    def shapes_for(self, fingerprints: Fingerprints) -> list[RecordLayout]:
+    def layouts_for(self, fingerprints: Fingerprints) -> list[RecordLayout]:
         if list(fingerprints) == list(self.at_start):
-            return self.first_shapes()
-        return self._shapes(fingerprints, fingerprints)
+            return self.first_layouts()
+        return self._layouts(fingerprints, fingerprints)
 
-    def _shapes(self, everyone: Fingerprints, replica: Fingerprints) -> list[RecordLayout]:
+    def _layouts(self, everyone: Fingerprints, replica: Fingerprints) -> list[RecordLayout]:
         own, known = replica[self.rank], list(filter(None, everyone))
         if own is None or self._pool is None or len(known) < len(everyone):
             return []
         is_as_at_start = list(replica) == list(self.at_start)
-        shapes = [self._canonical] if self._canonical and is_as_at_start else []
+        layouts = [self._canonical] if self._canonical and is_as_at_start else []
         alone = RecordLayout([(own, self._pool)], self._chunk_bytes)
         if len(known) == 1:
-            return [*shapes, alone]
+            return [*layouts, alone]
         shard = hashlib.sha256(b"%d " % self.rank + b"".join(n.shard for n in known)).digest()
-        shapes.append(RecordLayout([(own._replace(shard=shard), self._pool)], self._chunk_bytes))
+        layouts.append(RecordLayout([(own._replace(shard=shard), self._pool)], self._chunk_bytes))
         # Version 1 named a rank's records by that rank's weights alone.
-        return [*shapes, alone._replace(is_of_version_1=True)] if is_as_at_start else shapes
+        return [*layouts, alone._replace(is_of_version_1=True)] if is_as_at_start else layouts

@@ -81,7 +81,7 @@ def _name_records(
     pool: HostPool | None,
     peers: Peers,
 ) -> tuple[Naming, int]:
-    """Also returns the `chunk_bytes` of the shape that is written."""
+    """Also returns the `chunk_bytes` of the layout that is written."""
 
     def largest_chunk(cuts: Sequence[Places]) -> int:
         sizes = [_largest_dense_chunk(layout, places) for places in cuts]

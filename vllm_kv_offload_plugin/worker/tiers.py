@@ -40,7 +40,7 @@ class TierWorker:
         self._reports: list[Report] = []
         for runner in self._runners:
             runner.open()
-        self._shapes = naming.first_shapes()
+        self._layouts = naming.first_layouts()
         self._unnamed: dict[int, list[TierOrder]] = {}
         """The orders that wait for the other ranks' part of each fingerprint job."""
 
@@ -55,32 +55,33 @@ class TierWorker:
         self._unnamed[job_id] = []
 
     def rename(self, job_id: int, fingerprints: Fingerprints) -> None:
-        self._shapes = self._naming.shapes_for(fingerprints)
+        self._layouts = self._naming.layouts_for(fingerprints)
         for order in self._unnamed.pop(job_id):
             self._submit(order)
 
     def _submit(self, order: TierOrder) -> None:
         if not (self._runners and order.task.concerns(self._groups)):
             self._reports.append(Report(order.job_id, JobEnd.DONE))
-        elif not self._shapes:
-            self._reports.append(Report(order.job_id, JobEnd.FAILED))
+        elif not self._layouts:
+            switched_off = TierDetail(Progress(), None, is_up=False)
+            self._reports.append(Report(order.job_id, JobEnd.FAILED, detail=switched_off))
         else:
             lane, s = order.task.lane, self._settings
             timeout = s.probe_timeout_s if lane is Lane.PROBE else s.transfer_timeout_s
             # Bound now: a write that is still queued at a reset holds the old weights' KV.
-            work = partial(self._run, order, self._shapes)
+            work = partial(self._run, order, self._layouts)
             self._runners[order.tier].submit(order.job_id, lane, work, timeout)
 
     def _run(
         self,
         order: TierOrder,
-        shapes: Sequence[RecordLayout],
+        layouts: Sequence[RecordLayout],
         progress: Progress,
         go_on: Callable[[], bool],
     ) -> Holdings | None:
         """On one of the runner's threads."""
         store = self._stores[order.tier]
-        return order.task.run(TierAccess(store, shapes, b"", order.keys, progress, go_on))
+        return order.task.run(TierAccess(store, layouts, order.keys, progress, go_on))
 
     @property
     def is_awaited(self) -> bool:

@@ -45,7 +45,6 @@ class Catalog:
         tier: Tier,
         chunk_bytes: int,
         namespace: Namespace,
-        adapter: bytes,
         keys: Keys,
     ) -> None:
         """`chunk_bytes` is the most that a chunk of one group of full attention has on any rank."""
@@ -55,7 +54,7 @@ class Catalog:
         self.namespace = namespace
         self.keys = keys
         self._prefix = namespace.model[:MODEL_BYTES]
-        self._hash = hashlib.sha256(namespace.model + namespace.shard + adapter)
+        self._hash = hashlib.sha256(namespace.model + namespace.shard)
 
     def chunk_blocks(self, group: int) -> int:
         return self.layout.chunk_tokens // self.layout.groups[group].block_tokens

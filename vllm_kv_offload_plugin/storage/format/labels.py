@@ -29,11 +29,9 @@ def write_label(tier: Tier, model: bytes, text: str, used_ns: int) -> None:
 
 def read_label(tier: Tier, model: bytes) -> str | None:
     for key in label_keys(model):
-        buffers = record.blank([np.zeros(_TEXT_BYTES, np.uint8)])
-        (size,) = tier.read([Record(key, buffers)])
-        if size is not None and record.is_intact(key, buffers, size):
+        if content := record.read_small(tier, key, _TEXT_BYTES):
             # Whoever shares the tier wrote it, and it is about to reach a terminal.
-            text = buffers[0].tobytes().decode(errors="replace")
+            text = content.decode(errors="replace")
             return "".join(filter(str.isprintable, text)).strip()
     return None
 

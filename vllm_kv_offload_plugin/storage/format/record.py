@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 import xxhash
 
-from ..tier import Buffer
+from ..tier import Buffer, Record, Tier
 
 VERSION = 1
 KEY_BYTES = 32
@@ -45,3 +45,11 @@ def is_intact(
     return stored_size == sum(map(len, buffers)) and (
         buffers[-1].tobytes() == _trailer(key, buffers[:-1], version)
     )
+
+
+def read_small(tier: Tier, key: bytes, size: int, version: int = VERSION) -> bytes | None:
+    """The content of an index or a label. None if there is none, and empty if it is damaged."""
+    buffers = blank([np.zeros(size, np.uint8)])
+    if (stored_size := tier.read([Record(key, buffers)])[0]) is None:
+        return None
+    return buffers[0].tobytes() if is_intact(key, buffers, stored_size, version) else b""

@@ -6,7 +6,9 @@ import shutil
 import sys
 import threading
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from pydantic import Field, field_validator
 
@@ -74,10 +76,25 @@ class FsTier(Tier):
                 ) from None
             if error.errno not in _WRONG_PATH:
                 raise
-            raise ConfigError(
-                f"The fs tier can't write in root_dir {self.settings.root_dir!r}: {error}. Choose "
-                'a folder that this user may write, or set "access_mode": "read".'
-            ) from None
+            raise self._unwritable(error) from None
+
+    def _unwritable(self, error: OSError) -> ConfigError:
+        return ConfigError(
+            f"The fs tier can't write in root_dir {self.settings.root_dir!r}: {error}. Choose "
+            'a folder that this user may write, or set "access_mode": "read".'
+        )
+
+    @contextmanager
+    def for_trial(self) -> Iterator[Tier]:
+        """In a folder of its own, or it would enforce its bound on an engine's records."""
+        ours = self._folder.path
+        try:
+            nearest = next(folder for folder in (ours, *ours.parents) if folder.exists())
+            scratch = TemporaryDirectory(prefix="trial-", dir=nearest)
+        except OSError as error:
+            raise self._unwritable(error) from None
+        with scratch as root:
+            yield FsTier(self.settings.model_copy(update={"root_dir": root, "max_bytes": 1 << 60}))
 
     def _prepared(self) -> Space:
         with self._preparing:

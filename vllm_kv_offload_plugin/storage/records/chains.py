@@ -12,7 +12,6 @@ from typing import NamedTuple
 import numpy as np
 
 from ..format import index
-from ..tier import Record
 from .mover import Mover, last_present
 
 
@@ -48,16 +47,14 @@ class Chains(Mover):
         catalog = self.catalog
         if catalog.pack_chunks == 1:
             return self.full_pack(group, chunk)
-        record = Record(catalog.index_key(group, chunk), index.blank(catalog.pack_chunks))
-        (size,) = self.tier.read([record])
-        if size is None:
+        key = catalog.index_key(group, chunk)
+        if (ids := index.read(self.tier, key, catalog.pack_chunks)) is None:
             return None
-        ids = index.ids_in(record.key, record.buffers, size)
         chunks = range(chunk, chunk + len(ids))
         own = catalog.ids(chunks)
         shared = int(np.logical_and.accumulate((ids[: len(own)] == own).all(axis=1)).sum())
         if not shared:
-            self._discard_bad(record.key)
+            self._discard_bad(key)
             return None
         return Link(catalog.pack_key(group, chunks, ids[-1]), chunks, chunk + shared)
 

@@ -2,6 +2,7 @@
 
 from ..format import index
 from ..format.pack import Pack
+from ..format.record import TRAILER_BYTES
 from ..tier import Record, page_aligned
 from ..work import Part
 from .chains import Chains, Link
@@ -100,10 +101,11 @@ class Packs(Chains):
     def _write_pack(self, part: Part, chunks: range, used_ns: int, most: float) -> Link | None:
         """As many of the first chunks as fit, give or take a half."""
         size = self.catalog.chunk_blocks(part.group)
+        most -= index.size(self.catalog.pack_chunks) + TRAILER_BYTES
         while chunks:
             link = self.own_link(part.group, chunks)
             pack = self._pack(part.group, link)
-            if self.progress.size + pack.size + index.size(self.catalog.pack_chunks) <= most:
+            if self.progress.size + pack.size <= most:
                 payload = self.pool.of(part, range(chunks.start * size, chunks.stop * size))
                 buffers = [pack.head(payload), *payload]
                 if self.tier.write([Record(link.key, buffers, stamp(used_ns, chunks.start))]):

@@ -126,7 +126,7 @@ class ValkeyTier(Tier):
         return list(map(bool, self._each(records[::-1], use)))[::-1]
 
     def read(self, records: Sequence[Record]) -> list[int | None]:
-        # GETRANGE would copy each value in the server, which a full one makes room for by evicting.
+        # GETRANGE would copy each value in the server, for which a full one would evict others.
         return self._exchange([("GET", self._name(record.key)) for record in records], records)
 
     def read_start(self, record: Record, size: int) -> bool:
