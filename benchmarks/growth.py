@@ -13,7 +13,7 @@ from vllm_kv_offload_plugin.cache.groups import Kind, KVGroup, KVLayout
 from vllm_kv_offload_plugin.cache.host_cache import HostCache
 from vllm_kv_offload_plugin.cache.keys import Keys
 from vllm_kv_offload_plugin.cache.policies import HazardPolicy
-from vllm_kv_offload_plugin.cache.replay import Replay
+from vllm_kv_offload_plugin.testing.replay import Replay
 
 from .report import print_ratios, take_turns
 

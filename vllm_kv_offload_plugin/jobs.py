@@ -1,8 +1,7 @@
 """Jobs in flight. Each has an id of its own, and ends when every worker has reported on it."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import count
 from typing import Any, NamedTuple
@@ -27,28 +26,20 @@ class Report(NamedTuple):
     """Each kind of job has its own."""
 
 
-class Job(ABC):
-    @abstractmethod
-    def finish(self, success: bool) -> None:
-        """Every worker has reported. Called once."""
-
-    def quarantine(self) -> None:  # noqa: B027
-        """A worker's part is stuck: keep what it may touch from reuse. Precedes `finish`."""
-
-    def end_quarantine(self) -> None:  # noqa: B027
-        """The stuck parts have ended after all. Follows `finish`."""
-
-    def note(self, report: Report) -> None:  # noqa: B027
-        """One worker has reported. Precedes `finish`."""
+OnStuck = Callable[[], Callable[[], None]]
+"""Called when a worker's part is first stuck. Its result is called if all such parts ever end."""
 
 
 @dataclass(slots=True)
-class _Entry:
-    job: Job
-    unreported: int
-    stuck: int = 0
+class Job:
+    then: Callable[["Job"], None]
+    """Called once every worker has reported."""
+    on_stuck: OnStuck | None
+    reports: list[Report] = field(default_factory=list)
     success: bool = True
-    quarantined: bool = False
+    stuck: int = 0
+    """How many workers may still touch its memory."""
+    when_unstuck: Callable[[], None] | None = None
 
 
 class JobTable:
@@ -57,36 +48,39 @@ class JobTable:
     def __init__(self, worker_count: int) -> None:
         self._worker_count = worker_count
         self._ids = count()
-        self._entries: dict[int, _Entry] = {}
+        self._jobs: dict[int, Job] = {}
         self.unfinished = 0
 
-    def add(self, job: Job, job_id: int | None = None) -> int:
+    def add(
+        self,
+        then: Callable[[Job], None],
+        on_stuck: OnStuck | None = None,
+        job_id: int | None = None,
+    ) -> int:
         job_id = next(self._ids) if job_id is None else job_id
-        self._entries[job_id] = _Entry(job, self._worker_count)
+        self._jobs[job_id] = Job(then, on_stuck)
         self.unfinished += 1
         return job_id
 
     def record(self, reports: Iterable[Report]) -> None:
         for report in reports:
-            entry = self._entries[report.job_id]
+            job = self._jobs[report.job_id]
             if report.end is JobEnd.LATE:
-                entry.stuck -= 1
+                job.stuck -= 1
             else:
-                entry.job.note(report)
-                self._count(entry, report.end)
-            if not entry.unreported and not entry.stuck:
-                del self._entries[report.job_id]
-                if entry.quarantined:
-                    entry.job.end_quarantine()
+                self._count(job, report)
+            if len(job.reports) == self._worker_count and not job.stuck:
+                del self._jobs[report.job_id]
+                if job.when_unstuck:
+                    job.when_unstuck()
 
-    def _count(self, entry: _Entry, end: JobEnd) -> None:
-        entry.success &= end is JobEnd.DONE
-        if end is JobEnd.STALLED:
-            entry.stuck += 1
-            if not entry.quarantined:
-                entry.quarantined = True
-                entry.job.quarantine()
-        entry.unreported -= 1
-        if not entry.unreported:
+    def _count(self, job: Job, report: Report) -> None:
+        job.reports.append(report)
+        job.success &= report.end is JobEnd.DONE
+        if report.end is JobEnd.STALLED:
+            job.stuck += 1
+            if job.on_stuck and not job.when_unstuck:
+                job.when_unstuck = job.on_stuck()
+        if len(job.reports) == self._worker_count:
             self.unfinished -= 1
-            entry.job.finish(entry.success)
+            job.then(job)

@@ -4,8 +4,8 @@ from vllm_kv_offload_plugin.cache.context import ReqContext
 from vllm_kv_offload_plugin.cache.groups import Kind, KVGroup, KVLayout
 from vllm_kv_offload_plugin.cache.host_cache import HostCache
 from vllm_kv_offload_plugin.cache.policies import POLICIES
-from vllm_kv_offload_plugin.cache.replay import Replay
 from vllm_kv_offload_plugin.testing.policies import keys_of
+from vllm_kv_offload_plugin.testing.replay import Replay
 
 
 class Driver(Replay):

@@ -60,7 +60,7 @@ def test_what_is_in_use_is_never_evicted(policy):
     driver.finish(writer)
     driver.ask("xyz")
     assert [driver.peek(text) for text in ("abc", "de", "xyz")] == [3, 0, 1]
-    driver.complete(storing, writer)
+    driver.complete(storing)
     manager.complete_load(loading, reader)
     assert driver.peek("de") == 2
     check_idle_cache(driver.cache)
@@ -127,14 +127,14 @@ def test_growing_answer_keeps_only_its_last_window(kind, kept):
     context, stores = driver.begin(range(5))
     sparse, dense = driver.managers
     for end in range(6, 60):
-        driver.complete(stores, context)
+        driver.complete(stores)
         keys = keys_of(range(end))
         stores = dense.prepare_store(keys, range(end - 1, end), context)
         stores += sparse.prepare_store(
             keys, sparse.group.needed_blocks(end), context, lasting=False
         )
         assert stored_frames(driver.cache, 0) <= kept + 1
-    driver.complete(stores, context)
+    driver.complete(stores)
     driver.finish(context)
     assert stored_frames(driver.cache, 0) == kept
     assert [driver.peek(range(end)) for end in (5, 58, 59)] == [5, 5, 59]
@@ -150,7 +150,7 @@ def test_reset_publishes_no_store_from_before_it_and_reuses_no_busy_frame():
     driver.cache.reset()
     check_cache(driver.cache)
     assert driver.cache.pool.free_count == 2
-    driver.complete(storing, writer)
+    driver.complete(storing)
     manager.complete_load(loading, reader)
     assert manager.prepare_store(keys_of("cde"), range(3), writer) == []
     for context in (reader, writer):

@@ -7,7 +7,6 @@ import pytest
 from vllm_kv_offload_plugin.cache.groups import Kind
 from vllm_kv_offload_plugin.cache.policies import POLICIES
 from vllm_kv_offload_plugin.cache.policies.survival import SurvivalModel
-from vllm_kv_offload_plugin.cache.replay import Plan
 from vllm_kv_offload_plugin.testing.policies import keys_of
 
 from .driver import Driver
@@ -36,7 +35,7 @@ def test_it_learns_which_prompts_return_and_writes_less():
     hazard, lru = Driver(600, policy="hazard"), Driver(600)
     hits = [chats_among_one_offs(driver, 1500, 0) for driver in (hazard, lru)]
     assert hits[0] > 4 * max(hits[1], 200)
-    assert hazard.ram.stored_frames < lru.ram.stored_frames / 2
+    assert hazard.ram.slots.stored_frames < lru.ram.slots.stored_frames / 2
 
 
 def chats_with_random_pauses(driver, seed):
@@ -97,7 +96,7 @@ def answer_a_short_prompt(driver, answer):
     """The prompt has no whole chunk, so the request's first chunks come with its answer."""
     driver.cache.now += 1
     context, _ = driver.begin([])
-    driver.complete(driver.store(keys_of(answer), context, Plan(len(answer), set())), context)
+    driver.complete(driver.managers[0].prepare_store(keys_of(answer), range(len(answer)), context))
     driver.finish(context)
 
 

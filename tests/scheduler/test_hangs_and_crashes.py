@@ -80,7 +80,7 @@ def test_preempted_request_resumes_before_its_old_store_ends(start, async_schedu
     script = ask(79, output_tokens=30)
     request = world.submit("junior", script)
     world.run_until(lambda: request.num_preemptions and request.status == RequestStatus.RUNNING)
-    assert world.halves[0]._jobs._entries
+    assert world.halves[0]._jobs._jobs
     world.drain()
     assert request.num_output_tokens == 30
 

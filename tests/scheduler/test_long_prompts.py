@@ -34,7 +34,7 @@ def test_answer_follows_and_a_next_turn_copies_only_what_is_new(start, prefix_ca
     stored = world.moved_blocks["store"]
     assert from_tiers(world, next_turn(first, 30)) == 104
     in_ram = world.halves[0]._ram.capacity_chunks
-    assert world.moved_blocks["store"] - stored <= in_ram + 4 + 3  # Four new, and a cell's rest.
+    assert world.moved_blocks["store"] - stored <= in_ram + 4 + 3  # Four new, and a pack's rest.
     assert from_tiers(world, next_turn(first, 30)) == 128
 
 
@@ -100,8 +100,9 @@ def test_limits_and_the_reuse_filter_hold(start):
     assert from_tiers(world, LONG, max_load_tokens=85) == 80
 
 
-def test_several_at_once_share_the_bays(start):
-    world, scripts = small_ram(start), [Script(text(130, seed), 2) for seed in range(4)]
+def test_several_at_once_share_the_slots_in_transit(start):
+    world = small_ram(start, settings={"transfer_timeout_s": 10})
+    scripts = [Script(text(130, seed), 2) for seed in range(4)]
     for _ in range(2):
         assert world.reset(connector=True, new_weights=False)
         requests = [world.submit(f"{len(world.requests)}", script) for script in scripts]

@@ -1,9 +1,12 @@
 """A spec's managers decide on all that enters or leaves RAM."""
 
-from vllm_kv_offload_plugin import OffloadingManager, Purpose
+import pytest
+
+from vllm_kv_offload_plugin import ConfigError, OffloadingManager, Purpose
 
 from ..simulation.copies import SimulatedSpec
 from ..simulation.scripts import ask
+from .test_in_step import first_step
 from .test_tiers import calls, from_tiers
 
 
@@ -50,36 +53,51 @@ def test_tier_traffic_comes_with_the_requests_own_context(start, mocker):
         for call in spies[name].call_args_list
     }
     assert seen == {
-        ("prepare_store", writer, None),
+        ("prepare_store", writer, Purpose.DEVICE),
         ("prepare_load", writer, Purpose.TIER_WRITE),
         ("prepare_store", reader, Purpose.TIER_READ),
-        ("prepare_load", reader, None),
-        ("prepare_store", reader, None),
+        ("prepare_load", reader, Purpose.DEVICE),
+        ("prepare_store", reader, Purpose.DEVICE),
         ("prepare_load", reader, Purpose.TIER_WRITE),
     }
 
 
-def test_manager_that_knows_no_purpose_is_called_only_while_its_request_runs(start, mocker):
-    running, loads = set(), []
-
-    class FirstRelease(OffloadingManager):
-        def touch(self, keys, context):
-            running.add(context)
-            return super().touch(keys, context)
-
+def test_manager_that_knows_no_purpose_is_refused_with_the_fix(start, mocker):
+    class Older(OffloadingManager):
         def prepare_load(self, keys, blocks, context):
-            loads.append(context in running)
             return super().prepare_load(keys, blocks, context)
 
-        def prepare_store(self, keys, blocks, context, *, lasting=True):
-            assert context in running
-            return super().prepare_store(keys, blocks, context, lasting=lasting)
+    use(mocker, Older)
+    with pytest.raises(ConfigError, match=r"Older.prepare_load must take .* `purpose`"):
+        start("full")
 
-        def request_finished(self, context):
-            running.remove(context)
-            super().request_finished(context)
 
-    use(mocker, FirstRelease)
-    world = start("full", tiers=[{}], settings={"sync_load_budget_bytes": "1GiB"})
-    world.serve(ask(50))
-    assert (from_tiers(world, ask(50)), loads) == (48, [True])
+def test_manager_is_asked_for_every_slot_in_transit(start, mocker):
+    purposes = []
+
+    class Counting(OffloadingManager):
+        def take_slots(self, blocks, context, *, purpose):
+            slots = super().take_slots(blocks, context, purpose=purpose)
+            purposes.extend([purpose] * len(slots.blocks if slots else ()))
+            return slots
+
+    use(mocker, Counting)
+    world = start("full", host_tokens=56, tiers=[{}], settings={"lookup_timeout_s": 1})
+    world.serve(ask(133))
+    assert from_tiers(world, ask(133), max_offload_tokens=0) == 128
+    in_ram = world.total("cpu_capacity_tokens") // 8
+    assert purposes == [Purpose.TIER_WRITE] * (16 - in_ram) + [Purpose.TIER_READ] * 16
+
+
+def test_load_that_a_manager_refuses_is_a_miss_even_within_the_step(start, mocker):
+    class Refuses(OffloadingManager):
+        def prepare_load(self, keys, blocks, context, *, purpose=Purpose.DEVICE):
+            if context.tenant != "refused":
+                return super().prepare_load(keys, blocks, context, purpose=purpose)
+            return None
+
+    use(mocker, Refuses)
+    world = start("full", settings={"sync_load_budget_bytes": "1MiB"})
+    assert first_step(world, ask(50)) == {"0": 2}
+    world.serve(ask(50), tenant="refused")  # The stand-in model checks every page.
+    assert (world.total("load_failures"), world.total("missed_tokens/tier_fault")) == (1, 48)

@@ -160,7 +160,7 @@ def test_two_of_ours_in_a_multi_connector_give_one_account(start):
     world.drain()
     assert world.replies["request"]["explain"]["prompt_tokens"] == 50
     assert world.serve(ask(50)) == 48
-    assert [half._accounting._misses.total() for half in world.halves] == [50, 50 + 2]
+    assert [half._observer.accounting._misses.total() for half in world.halves] == [50, 50 + 2]
 
 
 @pytest.mark.parametrize(

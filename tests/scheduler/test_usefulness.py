@@ -20,7 +20,7 @@ def test_full_pool_of_unequal_pages_is_nearly_all_kv(start, widths):
     for seed in range(100):
         world.serve(ask(9 + seed % 3 * 8, seed))
     cache = world.halves[0]._ram._cache
-    blocks = [stored_frames(cache, g) // cache.shapes[g].block_frames for g in range(2)]
+    blocks = [stored_frames(cache, g) // cache.units[g].block_frames for g in range(2)]
     assert world.total("cpu_chunk_evictions/false") > 0
     assert blocks[0] * sizes[0] + blocks[1] * sizes[1] >= 0.95 * budget
 

@@ -1,13 +1,15 @@
 """What must hold after every step, and at the end."""
 
+import pytest
 from vllm.v1.core.kv_cache_utils import maybe_convert_block_hash
 
+from vllm_kv_offload_plugin.cache.host_cache import Use
 from vllm_kv_offload_plugin.cache.tree import HIT, LOOSE
 
 from ..cache.invariants import check_cache, check_idle_cache, runs_of
 
-# Those of the scheduler half that are not by request. Stuck jobs stay in `_entries`.
-_LASTING_TABLES = {"_entries", "_data", "_gauges", "_hit_series", "_miss_series", "_misses"}
+# Those of the scheduler half that are not by request. Stuck jobs stay in `_jobs`.
+_LASTING_TABLES = {"_jobs", "_writes"}
 
 
 def _workers(world):
@@ -22,24 +24,20 @@ def check_step(world):
         cache, settings = half._ram._cache, half._settings
         if cache.pool.total < 2000 or world.rng.random() < 0.1:
             check_cache(cache)
-            parked = sum(run.length for run in runs_of(cache) if run.parked)
-            parking = half._ram.parking
-            assert parked == parking.chunks == sum(p.chunks for p in parking._parked)
-        assert cache.pool.total * half._gauges._frame_bytes <= settings.cpu_bytes_to_use
-        in_jobs = {store.slots for store in half._store_jobs._planned}
-        attempts = [attempt for _, attempt in half._tiers._reads._retries]
-        for entry in half._jobs._entries.values():
-            if entry.unreported:
-                in_jobs.update(store.slots for store in getattr(entry.job, "_stores", ()))
-                attempts.append(getattr(entry.job, "attempt", None))
-        in_jobs.update(a.room.slots for a in attempts if a and hasattr(a.room, "slots"))
-        assert in_jobs == cache.filling, "a slot is being filled by no job"
+            unspilled = sum(run.length for run in runs_of(cache) if run.unspilled)
+            spilling = half._ram.spilling
+            assert unspilled == sum(each.chunks for each in spilling._unspilled)
+            others = sum(each.other_chunks for each in spilling._unspilled)
+            assert spilling.chunks == pytest.approx(unspilled + others, abs=1e-6)
+        assert cache.pool.size * half._observer.gauges._frame_bytes <= settings.cpu_bytes_to_use
+        is_filling = any(slots._use is not Use.TAIL for slots in cache.outside)
+        assert half.is_busy or not is_filling, "a slot is being filled by no job"
         live = {i for i, r in world.scheduler.requests.items() if not r.is_finished()}
         assert half._requests.keys() == live
         pinners = {source.owner.req_id for source in half._blocks._pinned}
         assert pinners <= live, "a finished request has left a pin"
         for tracked in half._requests.values():
-            breakdown = half._accounting._breakdowns[tracked.context]
+            breakdown = tracked.breakdown
             if breakdown.is_final:
                 counts = [*breakdown.hits.values(), *breakdown.misses.values()]
                 assert min(counts) > 0
@@ -48,16 +46,16 @@ def check_step(world):
 
 def _announced_by(half):
     """The chunks in RAM whose last block can be loaded, as (group, hash)."""
-    told = half._ram._on_stored.__self__._told
+    told = half._ram.slots._on_stored.__self__._told
     return {
         (
             half._model.vllm_group_ids[group],
             maybe_convert_block_hash(told[group].get(key, key)[-32:]),
         )
         for run in runs_of(half._ram._cache)
-        for group, shelf in enumerate(run.shelves)
+        for group, held in enumerate(run.groups)
         for chunk, key in enumerate(run.keys_between(run.start, run.start + run.resident))
-        if shelf.states[(chunk + 1) * shelf.shape.chunk_blocks - 1] in (HIT, LOOSE)
+        if held.states[(chunk + 1) * held.units.chunk_blocks - 1] in (HIT, LOOSE)
     }
 
 
@@ -68,13 +66,18 @@ def check_drained(world):
     assert pool.num_gpu_blocks - 1 - pool.get_num_free_blocks() == world.quarantined_blocks
     for half in world.halves:
         cache, tiers = half._ram._cache, half._tiers
-        assert cache.pool._holds.sum() == half._ram.usage().quarantined_frames
+        assert cache.pool._holds.sum() == half._ram.slots.withheld_frames
         assert not (half.is_busy or half._blocks._pinned_blocks or tiers.prefetches._held_frames)
-        assert not (cache.leases or cache.filling or cache.tails.filling)
-        assert not (tiers._long and any(bay.users for bay in tiers._long._staging.bays))
-        assert not any(queue.jobs or queue.held_frames for queue in tiers._backups._queues)
+        assert not (cache.leases or cache.tails._coming)
+        assert all(slots._use is Use.TAIL for slots in cache.outside)
         parts = [part for part in vars(half).values() if part is not half._settings]
-        parts += [half, tiers.prefetches, tiers._backups, half._stores._due]
+        parts += [
+            half,
+            tiers.prefetches,
+            half._stores._due,
+            half._stores._points,
+            half._loads.tails,
+        ]
         left = [
             f"{type(part).__name__}.{name}"
             for part in parts
@@ -90,8 +93,7 @@ def check_empty(world):
     assert not world.quarantined_blocks
     for half in world.halves:
         check_idle_cache(half._ram._cache)
-        assert not (half._tiers._long and any(bay.stuck for bay in half._tiers._long._staging.bays))
-        assert not (half._jobs._entries or half._ram.usage().quarantined_frames)
+        assert not (half._jobs._jobs or half._ram.slots.withheld_frames)
     for worker in _workers(world):
         assert not (worker._running or worker._stalled or worker._in_step or worker._reports)
         assert not worker._tiers or all(runner.is_idle for runner in worker._tiers._runners)

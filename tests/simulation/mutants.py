@@ -11,21 +11,18 @@ from vllm_kv_offload_plugin.cache import index, lookup
 from vllm_kv_offload_plugin.cache.frames import FramePool
 from vllm_kv_offload_plugin.cache.host_cache import HostCache
 from vllm_kv_offload_plugin.cache.ram import Ram
+from vllm_kv_offload_plugin.cache.tails import Tails
 from vllm_kv_offload_plugin.jobs import JobTable
-from vllm_kv_offload_plugin.scheduler import streamed_loads, streamed_stores
 from vllm_kv_offload_plugin.scheduler.device_blocks import Cached, DeviceBlocks
 from vllm_kv_offload_plugin.scheduler.fingerprints import Fingerprints
-from vllm_kv_offload_plugin.scheduler.loads import _LoadJob
 from vllm_kv_offload_plugin.scheduler.lookups import Lookups
-from vllm_kv_offload_plugin.scheduler.prompt_tails import _TailJob
 from vllm_kv_offload_plugin.scheduler.requests import Tracked
-from vllm_kv_offload_plugin.scheduler.store_jobs import _StoreJob
 from vllm_kv_offload_plugin.scheduler.stores import Stores
+from vllm_kv_offload_plugin.scheduler.transfers import Transfers
 from vllm_kv_offload_plugin.storage.format import record
 from vllm_kv_offload_plugin.storage.format.pack import Pack
 from vllm_kv_offload_plugin.storage.records.chains import Chains
-from vllm_kv_offload_plugin.tiering.reads import _ReadJob
-from vllm_kv_offload_plugin.tiering.staging import Staging
+from vllm_kv_offload_plugin.tiering.reads import Fetch
 from vllm_kv_offload_plugin.worker.half import WorkerHalf
 from vllm_kv_offload_plugin.worker.naming import Naming
 from vllm_kv_offload_plugin.worker.tiers import TierWorker
@@ -50,23 +47,23 @@ MUTANTS = {
     "pinning": Mutant(
         DeviceBlocks.pin, "self._pool.touch(blocks)", "return Source(owner, blocks, self._log.now)"
     ),
-    "voiding on reuse": Mutant(DeviceBlocks.release, "return intact", "pass"),
+    "voiding on reuse": Mutant(DeviceBlocks.intact, "return intact", "pass"),
     "spilling only blocks that were not handed on": Mutant(
         Cached.intact,
         "return count",
         "pass",
         first_seed=15,
     ),
-    "voiding a prompt's tail on reuse": Mutant(
-        _TailJob.finish, "success and is_intact", "success", first_seed=7912
+    "discarding a tail that was not stored whole": Mutant(
+        Tails.stored, "is_wanted and success", "is_wanted"
     ),
     "trading pins for watches": Mutant(
         DeviceBlocks.watch_owned, "self._watch(source)", "pass", "has left a pin"
     ),
     "waiting for all ranks": Mutant(
         JobTable._count,
-        "if not entry.unreported:",
-        "if entry.unreported == self._worker_count - 1:",
+        "len(job.reports) == self._worker_count",
+        "len(job.reports) == 1",
     ),
     "never loading the last token": Mutant(
         Tracked.loadable_tokens, "num_tokens - 1", "num_tokens", "the last token was promised"
@@ -84,17 +81,12 @@ MUTANTS = {
         Lookups._may_wait, "return self", "return True or self", "deferred past the deadline"
     ),
     "quarantine of device blocks": Mutant(
-        _LoadJob.quarantine,
-        "self._blocks.quarantine(self.targets)",
-        "self.targets = []",
-        first_seed=116,
+        Transfers._quarantine, "withhold(targets)", "withhold(())"
     ),
-    "quarantine of RAM": Mutant(
-        _StoreJob.quarantine,
-        "self._ram.quarantine(store.slots for store in self._stores)",
-        "self.end_quarantine = lambda: None",
+    "quarantine of RAM": Mutant(Transfers._quarantine, "for piece in pieces]", "for piece in ()]"),
+    "discarding a failed store": Mutant(
+        Transfers._copied_out, "intact if job.success else 0", "intact"
     ),
-    "discarding a failed store": Mutant(_StoreJob.finish, "intact if success else 0", "intact"),
     "reporting a failed load": Mutant(WorkerHalf._report, "report.end is JobEnd.DONE", "True"),
     "repeating a load that failed within its step": Mutant(
         WorkerHalf._load_in_step, "TransferHandler.load_in_step(self._handler, copies)", "float"
@@ -103,7 +95,7 @@ MUTANTS = {
         FramePool.free, "if not self._holders", "if True", "a held frame is free"
     ),
     "sparing busy frames in a reset": Mutant(
-        HostCache.reset, "*self.filling, ", "", "has two owners"
+        HostCache.reset, "in self.outside", "in ()", "has two owners"
     ),
     "emptying RAM in a reset": Mutant(Ram.reset, "self._cache.reset()", "pass"),
     "never evicting what is in use": Mutant(
@@ -120,16 +112,16 @@ MUTANTS = {
         Pack.intact_chunks, "checksum.digest() == stored(chunks)", "True", first_seed=389
     ),
     "comparing a pack's chunks with the request's": Mutant(Chains.link_at, "== own)", "!= -1)"),
-    "voiding a streamed piece on reuse": Mutant(
-        streamed_stores._PieceJob.finish, "voided or not success", "not success"
+    "writing only pieces that were copied whole": Mutant(
+        Transfers._filled, "transfer.writer and not is_good", "False"
     ),
     "loading only verified pieces": Mutant(
-        streamed_loads._Arrival.read, "|= verified <", "|= 0 >", first_seed=623
+        Transfers._filled, "&= is_good", "&= is_good or transfer.to_device"
     ),
-    "keeping a stuck bay out of use": Mutant(
-        Staging.free_bay, " or bay.stuck", "", first_seed=5698
+    "keeping stuck slots in transit out of use": Mutant(
+        Transfers._quarantine, "for piece in pieces]", "for piece in pieces if piece.slots._lease]"
     ),
-    "taking only what all ranks have read": Mutant(_ReadJob.finish, "min((d.", "max((d."),
+    "taking only what all ranks have read": Mutant(Fetch.verified, "min((d.", "max((d."),
     "a new fingerprint after a reset": Mutant(
         TierWorker.rename, "layouts_for(fingerprints)", "first_layouts()"
     ),

@@ -4,72 +4,73 @@ from contextlib import ExitStack, contextmanager
 from functools import wraps
 from unittest.mock import patch
 
+from vllm_kv_offload_plugin.cache.allocator import Allocator
 from vllm_kv_offload_plugin.cache.frames import FramePool
 from vllm_kv_offload_plugin.cache.index import Index
 from vllm_kv_offload_plugin.cache.manager import OffloadingManager
-from vllm_kv_offload_plugin.cache.parking import Parking
-from vllm_kv_offload_plugin.cache.ram import Ram
+from vllm_kv_offload_plugin.cache.spilling import Spilling
 from vllm_kv_offload_plugin.cache.tails import Tails
 from vllm_kv_offload_plugin.cache.victims import Victims
-from vllm_kv_offload_plugin.scheduler import streamed_loads, streamed_stores
+from vllm_kv_offload_plugin.scheduler import transfers
 from vllm_kv_offload_plugin.scheduler.device_blocks import DeviceBlocks
-from vllm_kv_offload_plugin.scheduler.loads import _LoadJob
 from vllm_kv_offload_plugin.scheduler.lookups import Lookups
-from vllm_kv_offload_plugin.scheduler.resume_points import ResumePoints
-from vllm_kv_offload_plugin.scheduler.store_jobs import _StoreJob
+from vllm_kv_offload_plugin.scheduler.spills import Spills
+from vllm_kv_offload_plugin.scheduler.stretches import Stretches
+from vllm_kv_offload_plugin.scheduler.transfers import Transfers
 from vllm_kv_offload_plugin.storage.format import record
 from vllm_kv_offload_plugin.storage.format.pack import Pack
 from vllm_kv_offload_plugin.storage.health import Health
 from vllm_kv_offload_plugin.storage.records.chains import Chains
-from vllm_kv_offload_plugin.tiering.backup import _Queue
 from vllm_kv_offload_plugin.tiering.prefetch import Prefetches
-from vllm_kv_offload_plugin.tiering.reads import Reads, _ReadJob
-from vllm_kv_offload_plugin.tiering.staging import Bay
+from vllm_kv_offload_plugin.tiering.reads import Fetch
 from vllm_kv_offload_plugin.tiering.write_budget import WriteBudget
-from vllm_kv_offload_plugin.tiering.writes import _WriteJob
 from vllm_kv_offload_plugin.vllm import compat
+
+
+def _stuck(use, purpose):
+    def counts(_, __, pieces, targets=()):
+        return any((p.slots._use.name, p.slots._purpose.name) == (use, purpose) for p in pieces)
+
+    return Transfers, "_quarantine", counts
+
+
+def _streamed(is_whole):
+    return Transfers, "_end", lambda _, __, t: t.fetch and t.to_device and t.is_whole == is_whole
+
 
 # Name: (class, method, whether a call with this result and these arguments counts).
 _PROBES = {
-    "lookup deferred": (Lookups, "answer", lambda result, *_: result is None),
+    "lookup deferred": (Lookups, "_tokens", lambda result, *_: result is None),
     "waited for another load": (Lookups, "_follows_load", lambda result, *_: result),
     "lookup timed out": (Lookups, "_may_wait", lambda result, *_: not result),
-    "load quarantined": (_LoadJob, "quarantine", lambda *_: True),
-    "load left quarantine": (_LoadJob, "end_quarantine", lambda *_: True),
-    "store quarantined": (_StoreJob, "quarantine", lambda *_: True),
-    "store left quarantine": (_StoreJob, "end_quarantine", lambda *_: True),
-    "store voided": (DeviceBlocks, "release", lambda intact, _, source: not intact),
-    "store voided in part": (
-        DeviceBlocks,
-        "release",
-        lambda intact, _, s: 0 < intact < len(s.blocks),
-    ),
+    "load quarantined": _stuck("READ", "DEVICE"),
+    "store quarantined": _stuck("FILL", "DEVICE"),
+    "tier read quarantined": _stuck("FILL", "TIER_READ"),
+    "tier write quarantined": _stuck("READ", "TIER_WRITE"),
+    "streamed piece quarantined": _stuck("TRANSIT", "TIER_READ"),
+    "piece on its way to a tier quarantined": _stuck("TRANSIT", "TIER_WRITE"),
+    "store voided": (DeviceBlocks, "intact", lambda n, _, source, blocks: blocks and not n),
+    "store voided in part": (DeviceBlocks, "intact", lambda n, _, s, blocks: 0 < n < len(blocks)),
     "watched block moved back": (DeviceBlocks, "_free_and_intact", lambda result, *_: result),
     "pins gave way": (DeviceBlocks, "watch_all", lambda result, *_: result),
-    "Mamba state stored": (ResumePoints, "_state", lambda result, *_: result),
-    "Mamba state gone": (ResumePoints, "_state", lambda result, *_: not result),
-    "eviction": (Index, "make_room", lambda _, index, *args: any(index.evicted_chunks)),
-    "no room for a store": (OffloadingManager, "_reserve", lambda result, *_: result is None),
+    "Mamba state stored": (Stretches, "_state", lambda result, *_: result),
+    "Mamba state gone": (Stretches, "_state", lambda result, *_: not result),
+    "eviction": (Index, "evict", lambda _, index, *args: any(index.evicted_chunks)),
+    "no frames for a store": (OffloadingManager, "_reserve", lambda result, *_: result is None),
     "awaited run evicted": (
         Victims,
         "choose",
-        lambda run, *_: run and run.waiters and not run.parked,
+        lambda run, *_: run and run.waiters and not run.unspilled,
     ),
-    "tier read verified": (_ReadJob, "finish", lambda _, job, ok: ok and job.size),
+    "tier read verified": (Fetch, "verified", lambda blocks, *_: blocks),
     "bad record": (record, "is_intact", lambda intact, *_: not intact),
-    "tier read quarantined": (_ReadJob, "quarantine", lambda *_: True),
-    "tier write quarantined": (_WriteJob, "quarantine", lambda *_: True),
     "tier paused": (Health, "allows", lambda allowed, *_: not allowed),
     "tier tried again": (Health, "allows", lambda allowed, health, _: allowed and not health.is_up),
-    "prefetch waited for room": (Prefetches, "_has_room", lambda sent, *_: not sent),
-    "backup waited for its stores": (_Queue, "_send", lambda sent, *_: not sent),
+    "prefetch waited for frames": (Prefetches, "_fits", lambda sent, *_: not sent),
+    "write waited for its stores": (transfers, "_cached_start", lambda found, *_: found is None),
     "superseded point dropped": (Index, "_drop_superseded", lambda dropped, *_: dropped),
     "finished conversation evicted": (Victims, "choose", lambda run, *_: run and run.is_finished),
-    "early read": (
-        Prefetches,
-        "_read",
-        lambda _, __, p, *args: p.is_early and p.held_frames,
-    ),
+    "early read": (Prefetches, "_read", lambda _, __, p, *args: p.is_early and p.held_frames),
     "pack shared in part": (
         Chains,
         "link_at",
@@ -80,37 +81,30 @@ _PROBES = {
         "intact_chunks",
         lambda n, pack, _, kv: 0 < n < sum(map(len, kv)) // pack.chunk_bytes,
     ),
-    "read from the next tier": (
-        Reads,
-        "ended",
-        lambda _, __, job, n, stuck: n and job.attempt.verified,
-    ),
+    "read from the next tier": (Transfers, "_read", lambda _, *args: len(args) > 4),
     "write budget spent": (WriteBudget, "reserve", lambda granted, *_: not granted),
-    "streamed load": (streamed_loads._LastJob, "finish", lambda _, job, success: success),
-    "streamed load failed": (
-        streamed_loads._LastJob,
-        "finish",
-        lambda _, job, success: not success,
-    ),
-    "streamed piece quarantined": (streamed_loads._PieceJob, "quarantine", lambda *_: True),
-    "streamed store": (streamed_stores._PieceJob, "written", lambda _, job, tier, ok, n: ok),
-    "bay left quarantine": (Bay, "end_quarantine", lambda *_: True),
-    "tail loaded": (Tails, "prepare_load", lambda tail, *_: tail),
-    "tail not written": (Tails, "complete_store", lambda _, tails, tail, success: not success),
+    "streamed load": _streamed(is_whole=True),
+    "streamed load failed": _streamed(is_whole=False),
+    "written from the device": (Transfers, "_filled", lambda _, __, t, p, n: t.writer and n),
+    "tier had what RAM lacked": (Transfers, "_skip_present", lambda _, __, t, w: w.first_missing),
+    "waited for slots in transit": (Allocator, "in_transit", lambda slots, *_: not slots),
+    "tail loaded": (Tails, "borrow", lambda tail, *_: tail),
+    "tail not written": (Tails, "stored", lambda _, tails, key, tail, success: not success),
     "held frame freed": (FramePool, "free", lambda _, pool, frames: pool._orphaned.any()),
 }
 if compat.RELEASE != "0.34":  # It lets no connector order its free blocks.
     _PROBES |= {
-        "spill": (Ram, "prepare_spill", lambda stores, *_: stores),
-        "duplicate evicted": (
-            Victims,
-            "choose",
-            lambda run, victims, *_: run in victims._duplicates,
-        ),
+        "spill": (Spills, "_store", lambda is_any, *_: is_any),
+        "hybrid's spill": (Spills, "_store", lambda is_any, own, *_: is_any and own._is_hybrid),
+        "spill for a waiting request": (Spills, "bring", lambda is_any, *_: is_any),
+        "hybrid's duplicate dropped": (Index, "_drop_attention", lambda *_: True),
+        "duplicate evicted": (Victims, "choose", lambda run, own, *_: own.is_duplicate(run)),
         "running request's copy evicted": (Victims, "choose", lambda run, *_: run and run.users),
-        "parked request lost": (Parking, "take_lost", lambda *_: True),
-        "stored early on a full device": (Ram, "store_now", lambda is_news, *_: is_news),
+        "unspilled request lost": (Spilling, "take_lost", lambda *_: True),
+        "stored early on a full device": (Spilling, "store_now", lambda is_news, *_: is_news),
     }
+# These must never be reached.
+_FAULTS = {"unloadable hit": (Transfers, "fail_load", lambda *_: True)}
 RARE_PATHS = [
     *_PROBES,
     *(
@@ -151,7 +145,7 @@ def _counted(method, name, counts, reached):
 @contextmanager
 def counting(reached):
     with ExitStack() as stack:
-        for name, (owner, method, counts) in _PROBES.items():
+        for name, (owner, method, counts) in (_PROBES | _FAULTS).items():
             wrapper = _counted(getattr(owner, method), name, counts, reached)
             stack.enter_context(patch.object(owner, method, wrapper))
         yield

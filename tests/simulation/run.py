@@ -40,7 +40,7 @@ def scenario_of(seed, rng):
         draw_spills(random.Random(f"spills {seed}"), scenario)
         draw_tails(random.Random(f"tails {seed}"), scenario)
         draw_packs(random.Random(f"packs {seed}"), scenario)
-        scenario.many_bays = random.Random(f"bays {seed}").random() < 0.5
+        scenario.wide_transit = random.Random(f"transit {seed}").random() < 0.5
         scenario.hints = random.Random(f"hints {seed}").random() < 0.3
     if random.Random(f"events {seed}").random() < 0.2:
         scenario.events = True
@@ -69,8 +69,8 @@ def run_seed(seed):
 def finish(world):
     world.drain()
     for half in world.halves:
-        world.reached["prefix retained"] += half._ram._retentions.frames
-        half._ram._retentions.clear()
+        world.reached["prefix retained"] += half._ram.hints.frames
+        half._ram.hints.release_all()
         half._tiers._returns.clear()
     invariants.check_drained(world)
     stuck = world.reached["load never"] + world.reached["load late"]
@@ -133,7 +133,7 @@ def _run_calm(world, rng):
         if s.tiers:  # The tier alone must give the same hits.
             assert world.reset(connector=True, new_weights=False)
         hit, expected = world.serve(script), reference.hit(script)
-        hit -= hit % s.chunk if world.halves[0]._tails else 0
+        hit -= hit % s.chunk if world.halves[0]._loads.tails else 0
         if compat.RELEASE != "0.34" or not s.has("mamba"):
             assert hit >= expected, f"hit {hit}, not {expected}"
             may_be_longer = s.match_unit or not exact

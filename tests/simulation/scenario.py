@@ -62,8 +62,8 @@ class Scenario:
     tiers: list[dict] = field(default_factory=list)
     tier_steps: float = 0.0
     pack_chunks: int = 1
-    many_bays: bool = False
-    """Whether the part of RAM for long prompts is divided, as a large pool's is."""
+    wide_transit: bool = False
+    """Whether several pieces fit in transit at once, as in a large pool."""
 
     calm: bool = False
     """One request at a time, no faults and room for all: hits must equal the reference's."""
@@ -167,16 +167,15 @@ def draw_loads(rng, s):
 
 def draw_spills(rng, s):
     """Few seeds would otherwise fill a device whose cache RAM can leave KV to."""
-    if s.calm or any(group.kind not in ("full", "mla", "ring") for group in s.groups):
+    if s.calm or not (s.has("full") or s.has("mla")):
         return
-    if rng.random() < 0.4:
-        s.prefix_caching, s.tiers, s.requests = True, [], rng.randint(16, 24)
+    if rng.random() < 0.3:
+        s.prefix_caching, s.requests = True, rng.randint(16, 24)
         s.host_tokens = rng.choice([120, 250])
-        s.device_blocks = int(
-            rng.choice([1.2, 2]) * sum(MAX_MODEL_LEN // g.block for g in s.groups)
-        )
+        if "tenant_quotas" in s.settings:
+            s.settings["tenant_quotas"] = {"a": s.host_bytes // 2, "b": s.host_bytes // 4}
+        s.device_blocks = int(rng.choice([1.2, 2]) * _longest_request_blocks(s))
         s.max_running, s.settings["store_threshold"] = rng.choice([1, 1, 2]), 0
-        s.settings.pop("tenant_quotas", None)
         s.rates = {name: rate / 4 for name, rate in s.rates.items()}
 
 
@@ -230,11 +229,14 @@ def _draw_groups(rng, pp):
     return groups
 
 
-def _draw_trouble(rng, s):
-    one_request = sum(
+def _longest_request_blocks(s):
+    return sum(
         {"ring": 1, "mamba": 4 + s.drafts}.get(g.kind, MAX_MODEL_LEN // g.block) for g in s.groups
     )
-    s.device_blocks = 2 + int(one_request * rng.choice([1, 1, 1.3, 4]))
+
+
+def _draw_trouble(rng, s):
+    s.device_blocks = 2 + int(_longest_request_blocks(s) * rng.choice([1, 1, 1.3, 4]))
     s.host_tokens = rng.choice([1, 40, 120, 400, 8000])
     s.multi = rng.choice([None] * 8 + ["first", "second"])
     s.settings |= {

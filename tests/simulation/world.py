@@ -26,10 +26,9 @@ from vllm.v1.worker.gpu import kv_connector as runner_hooks
 
 from vllm_kv_offload_plugin import KVOffloadConnector
 from vllm_kv_offload_plugin.scheduler import requests
-from vllm_kv_offload_plugin.scheduler.streamed_loads import _LastJob
 from vllm_kv_offload_plugin.storage import runner
 from vllm_kv_offload_plugin.storage.format import grid, labels
-from vllm_kv_offload_plugin.tiering import staging
+from vllm_kv_offload_plugin.tiering import transit
 from vllm_kv_offload_plugin.vllm import compat, peers, setup
 from vllm_kv_offload_plugin.vllm.stats import Stats
 from vllm_kv_offload_plugin.worker import half as worker
@@ -145,7 +144,7 @@ class World:
                 (runner, "time", clock),
                 (labels, "time", clock),
                 (grid, "chunks_in", lambda *sizes: self.s.pack_chunks),
-                (staging, "_SMALLEST_BAY_BYTES", 0 if self.s.many_bays else 16 << 20),
+                (transit, "_SHARE", 1 / 4 if self.s.wide_transit else transit._SHARE),
                 (runner, "Threads", lambda name, count: SimulatedThreads(self, name)),
                 (runner.TierRunner, "_yield_to_reads", lambda runner: None),
                 (setup, "_find_adapters", lambda config: AdapterDigests(self.adapters, None)),
@@ -368,11 +367,6 @@ class World:
                     block.ref_cnt or block.block_hash or block.block_id in self.pool._reuse_watchers
                 )
             ]
-        orders = output.kv_connector_metadata
-        for child in getattr(orders, "metadata", [orders]):
-            self.reached["unloadable hit"] += any(
-                o.copies is None and not self._ends_a_stream(o) for o in child.loads
-            )
         # As between processes: workers must not see later changes to what they were sent.
         output.kv_connector_metadata = pickle.loads(pickle.dumps(output.kv_connector_metadata))
         self.reached["preemption"] += len(output.preempted_req_ids or ())
@@ -380,10 +374,6 @@ class World:
         self.in_flight.append(output)
         for rank in self.ranks:
             rank.inbox.append((output, work))
-
-    def _ends_a_stream(self, order):
-        entries = [half._jobs._entries.get(order.job_id) for half in self.halves]
-        return any(entry and isinstance(entry.job, _LastJob) for entry in entries)
 
     def _collect(self):
         output = self.in_flight.popleft()

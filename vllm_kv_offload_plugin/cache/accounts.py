@@ -32,7 +32,7 @@ class Accounts:
 
     def __init__(self, quotas: Mapping[str, int], total: int, chunk_frames: int) -> None:
         self.borrowers: list[int] = []
-        # The cache has less than the whole pool where some is set aside for streamed prompts.
+        # The cache has less than the whole pool where some is kept for slots in transit.
         promised = max(sum(quotas.values()), total, 1)
         reserved = [quota * total // promised for quota in quotas.values()]
         shares = [total - sum(reserved), *reserved]

@@ -11,8 +11,9 @@ class Purpose(Enum):
 
     DEVICE = "between the device and RAM"
     SPILL = "from the device to RAM, after the request has finished"
-    TIER_READ = "from a storage tier into RAM, while the request waits to run"
-    TIER_WRITE = "from RAM to a storage tier, maybe after the request has finished"
+    TAIL = "from the device to RAM, for a prompt's end inside a chunk"
+    TIER_READ = "from a storage tier, while the request waits to run"
+    TIER_WRITE = "to a storage tier, maybe after the request has finished"
 
 
 @dataclass(frozen=True, eq=False, slots=True)

@@ -63,16 +63,29 @@ class FramePool:
     A held frame may be freed. It then waits, as an orphan, for its last hold to end.
     """
 
-    def __init__(self, total: int) -> None:
-        self.total = total
-        self._free = array("i", np.arange(total, dtype=np.int32).tobytes())
-        self._holds = np.zeros(total, dtype=np.int32)
-        self._orphaned = np.zeros(total, dtype=bool)
+    def __init__(self, size: int, reserve: int = 0) -> None:
+        """Only slots in transit may have the last `reserve` free frames."""
+        self.size, self.reserve, self.total = size, reserve, size - reserve
+        self._free = array("i", np.arange(size, dtype=np.int32).tobytes())
+        self._holds = np.zeros(size, dtype=np.int32)
+        self._orphaned = np.zeros(size, dtype=bool)
         self._holders = 0
+        self._kept_free = reserve
 
     @property
     def free_count(self) -> int:
-        return len(self._free)
+        """For the cache. Negative while stuck copies hold a part of the reserve."""
+        return len(self._free) - self._kept_free
+
+    def take_for_transit(self, count: int) -> "Frames | None":
+        if count > min(self._kept_free, len(self._free)):
+            return None
+        self._kept_free -= count
+        return self.take(count)
+
+    def free_from_transit(self, frames: Frames) -> None:
+        self._kept_free += len(frames)
+        self.free(frames)
 
     def take(self, count: int) -> Frames:
         first = len(self._free) - count
@@ -105,7 +118,7 @@ class FramePool:
             self._free.frombytes(_packed(orphans))
 
     def free_all_but(self, kept: Iterable[Frames]) -> None:
-        unowned = np.ones(self.total, dtype=bool)
+        unowned = np.ones(self.size, dtype=bool)
         for frames in kept:
             unowned[_indices(frames)] = False
         self._orphaned = unowned & (self._holds > 0)

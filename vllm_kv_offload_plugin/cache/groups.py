@@ -51,3 +51,6 @@ class KVLayout:
     groups: tuple[KVGroup, ...]
     chunk_tokens: int
     """The unit of keys, hits and eviction: a whole number of every group's blocks."""
+
+    def chunk_blocks(self, group: KVGroup) -> int:
+        return self.chunk_tokens // group.block_tokens

@@ -1,10 +1,12 @@
-"""What became of the chunks of a request that the cache has seen before."""
+"""What the cache has seen of a request's chunks, and what it concludes from that."""
 
 from typing import NamedTuple
 
+from .context import ReqContext
 from .host_cache import HostCache
 from .keys import Keys
-from .lookup import Answer
+from .lookup import attention_end
+from .spacing import spaced_points
 from .tree import Run
 
 
@@ -19,31 +21,71 @@ class SeenRun(NamedTuple):
     """Whether a request that is still being computed may yet store all of it."""
 
 
-class History(NamedTuple):
+class Past(NamedTuple):
     attention_end: int
     """On a hybrid, how far RAM holds the attention KV, whether or not it can be resumed there."""
     runs: list[SeenRun]
 
 
-def history_of(cache: HostCache, keys: Keys, hit_tokens: int) -> History | None:
-    index, size, groups = cache.index, cache.layout.chunk_tokens, cache.layout.groups
-    tip, known = index.root.follow(keys, len(keys))
-    if known * size <= hit_tokens:
-        return None
-    path, attention_end = tip.path(), 0
-    if any(group.is_sparse for group in groups):
-        held = max((run.start + run.resident for run in path if run.resident), default=0)
-        attention_end = min(held, known) * size
-        for group in (group for group in groups if not group.is_sparse):
-            blocks = (index.answers(tip, group.index) + bytes([Answer.MISS])).index(Answer.MISS)
-            attention_end = min(attention_end, blocks * group.block_tokens)
-    coming = _end_of_coming(cache, path)
-    runs = [
-        SeenRun(min(run.stored_end * size, end), end if run.sightings else 0, run.end <= coming)
-        for run in path
-        for end in [min(run.end, known) * size]
-    ]
-    return History(attention_end, runs)
+class Appraisal(NamedTuple):
+    value: float
+    """As the policy sees it."""
+    has_come_back: bool
+    """Whether an earlier request had at least half of it."""
+
+
+class History:
+    def __init__(self, cache: HostCache) -> None:
+        self._cache = cache
+
+    def past(self, keys: Keys, hit_tokens: int) -> Past | None:
+        """What became of a request's chunks. None if none beyond the hit was ever seen."""
+        cache = self._cache
+        index, layout, size = cache.index, cache.layout, cache.layout.chunk_tokens
+        tip, known = index.root.follow(keys, len(keys))
+        if known * size <= hit_tokens:
+            return None
+        path, held = tip.path(), 0
+        if any(group.is_sparse for group in layout.groups):
+            held = max((run.start + run.resident for run in path if run.resident), default=0)
+            held = min(held, known, attention_end(layout, index.all_answers(tip)))
+        coming = _end_of_coming(cache, path)
+        runs = [
+            SeenRun(min(run.stored_end * size, end), end if run.sightings else 0, run.end <= coming)
+            for run in path
+            for end in [min(run.end, known) * size]
+        ]
+        return Past(held * size, runs)
+
+    def appraise(self, keys: Keys, chunks: int) -> Appraisal:
+        """Of the first `chunks` of a request that has run."""
+        index = self._cache.index
+        tip, known = index.root.follow(keys, chunks)
+        seen_again = max((run.end for run in tip.path() if run.sightings > 1), default=0)
+        value = index.policy.value(self._cache.appraise(tip), index.now) if known else 0.0
+        return Appraisal(value, 2 * min(seen_again, known) >= chunks)
+
+    def resume_points(
+        self, keys: Keys, context: ReqContext, hit: int, end: int, *, keeps_end: bool = False
+    ) -> set[int]:
+        """Where to keep windows and states, for a prompt that hits `hit` of `end` chunks.
+
+        Call it before `touch`. A full RAM keeps none at `end` if next turns tend to part before
+        it, unless it `keeps_end`.
+        """
+        cache, layout, rewrites = self._cache, self._cache.layout, self._cache.rewrites
+        # An eviction frees a whole branch, but the next requests will need those frames.
+        spare = 0 if cache.index.has_evicted else cache.pool.free_count
+        spare -= cache.frames_to_resume(end)
+        tokens = max(context.prompt_tokens, end * layout.chunk_tokens)  # A session's grows.
+        next_turn = min(max(rewrites.best_point(tokens), hit) or end, end)
+        block_frames = [units.block_frames for units in cache.units]
+        points = {next_turn, *spaced_points(layout, block_frames, hit, end, spare)}
+        if spare > 0 or keeps_end:
+            points.add(end)
+        if spare > 0 or not rewrites.is_usual(*cache.last_seen(keys)):
+            points.add(cache.fork(keys, context))
+        return points - {0}
 
 
 def _end_of_coming(cache: HostCache, path: list[Run]) -> int:

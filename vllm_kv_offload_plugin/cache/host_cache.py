@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import NamedTuple
 
 from .accounts import Account, Accounts
@@ -12,8 +13,8 @@ from .index import Index, OnRemoval
 from .keys import Keys
 from .policies.base import Policy
 from .rewrites import Rewrites
-from .tails import Tail, Tails
-from .tree import HIT, LOOSE, Run, Shape, Shelf
+from .tails import Tails
+from .tree import HIT, LOOSE, Run, RunBlocks, Units
 
 
 class Sighting(NamedTuple):
@@ -32,14 +33,15 @@ class Lease:
     index: Index
     tip: Run
     account: Account
+    purpose: Purpose
     holders: int = 1
     sighting: Sighting | None = None
-    declinable: bool = True
-    may_evict: bool = True
+    is_running: bool = False
+    """Whether its request has blocks on the device."""
+    leaves_to_device: bool = False
+    """Whether its attention KV waits for a spill, and so evicts nothing now."""
     is_idle: bool = False
     """Whether RAM may evict its path meanwhile. Any load or store ends that."""
-    is_use: bool = True
-    """Whether its end makes the path the most recently used."""
     stored_end: int = 0
     resume_points: set[int] = field(default_factory=set)
     """Chunk boundaries whose windows and states outlast the lease."""
@@ -62,20 +64,30 @@ class Lease:
             run = run.parent
         return branch[::-1]
 
-    def shelves(self, group: int, blocks: range) -> Iterator[tuple[Run, Shelf, int, int]]:
-        """The resident parts of `blocks`, last first: (run, its shelf, start, stop on that)."""
+    def resident(self, group: int, blocks: range) -> Iterator[tuple[Run, RunBlocks, int, int]]:
+        """The resident parts of `blocks`, last first: (run, its blocks, start, stop on that)."""
         run: Run | None = self.tip
         while run is not None:
             if run.resident:
-                shelf = run.shelves[group]
-                base = run.start * shelf.shape.chunk_blocks
+                held = run.groups[group]
+                base = run.start * held.units.chunk_blocks
                 start = max(blocks.start - base, 0)
-                stop = min(blocks.stop - base, len(shelf.states))
+                stop = min(blocks.stop - base, len(held.states))
                 if start < stop:
-                    yield run, shelf, start, stop
+                    yield run, held, start, stop
                 if base <= blocks.start:
                     return
             run = run.parent
+
+
+class Use(Enum):
+    FILL = auto()
+    """They join the tree once they are filled."""
+    READ = auto()
+    """They are in the tree."""
+    TRANSIT = auto()
+    """They carry bytes between the device and a tier, and then go back to the pool."""
+    TAIL = auto()
 
 
 @dataclass(eq=False, slots=True)
@@ -88,7 +100,10 @@ class Slots:
     group: int
     blocks: range
     frames: Frames
-    _lease: Lease
+    _use: Use
+    _context: ReqContext
+    _purpose: Purpose
+    _lease: Lease | None
 
 
 class HostCache:
@@ -99,32 +114,31 @@ class HostCache:
         total_frames: int,
         create_policy: Callable[[int, int], Policy],
         *,
+        transit_frames: int = 0,
         store_threshold: int = 0,
         history_chunks: int = 0,
         quotas: Mapping[str, int] | None = None,
         on_removal: OnRemoval | None = None,
     ) -> None:
         self.layout = layout
-        self.shapes = tuple(
-            Shape(layout.chunk_tokens // group.block_tokens, frames)
+        self.units = tuple(
+            Units(layout.chunk_tokens // group.block_tokens, frames)
             for group, frames in zip(layout.groups, block_frames, strict=True)
         )
         self._dense_frames = sum(
-            shape.chunk_blocks * shape.block_frames
-            for group, shape in zip(layout.groups, self.shapes, strict=True)
+            units.chunk_blocks * units.block_frames
+            for group, units in zip(layout.groups, self.units, strict=True)
             if group.kind is Kind.FULL
         )
-        self._chunk_frames = sum(shape.chunk_blocks * shape.block_frames for shape in self.shapes)
-        self.pool = FramePool(total_frames)
-        self.tails = Tails(self.pool)
+        self._chunk_frames = sum(units.chunk_blocks * units.block_frames for units in self.units)
+        self.pool = FramePool(total_frames, transit_frames)
+        self.outside: set[Slots] = set()
+        """Those that own their frames: while they are filled, in transit, or a tail."""
+        self.tails = Tails(self.pool, self.outside)
         self.rewrites = Rewrites(layout.chunk_tokens)
-        self.capacity_chunks = longest_request(layout, block_frames, total_frames)
-        self.may_decline = True
-        """Whether the policy may refuse a store. Not while tiers are ready to take it."""
+        self.capacity_chunks = longest_request(layout, block_frames, self.pool.total)
         self._quotas = quotas or {}
         self.leases: dict[Hashable, Lease] = {}
-        self.filling: set[Slots] = set()
-        """Frames being written belong to their copy, and reach the index only when it ends."""
         self._sighted: set[ReqContext] = set()
         self._create_policy = create_policy
         self.store_threshold = store_threshold
@@ -158,7 +172,7 @@ class HostCache:
         accounts = Accounts(self._quotas, self.pool.total, self._chunk_frames)
         return Index(
             self.layout,
-            self.shapes,
+            self.units,
             self.pool,
             policy,
             accounts,
@@ -172,12 +186,16 @@ class HostCache:
         now, self.index = self.now, self._new_index()
         self.now = now
         self.tails.forget_all()
-        busy: list[Slots | Tail] = [*self.filling, *self.tails.filling]
-        self.pool.free_all_but(room.frames for room in busy)
+        self.pool.free_all_but(slots.frames for slots in self.outside)
         self._sighted.clear()
 
     def is_current(self, lease: Lease) -> bool:
         return lease.index is self.index
+
+    def lease_of(self, context: ReqContext) -> Lease | None:
+        """That of a running request, unless a reset has outdated it."""
+        lease = self.leases.get(context)
+        return lease if lease and self.is_current(lease) else None
 
     def lease(
         self, keys: Keys, stop: int, context: ReqContext, purpose: Purpose = Purpose.DEVICE
@@ -187,7 +205,7 @@ class HostCache:
         lease = self.leases.get(holder)
         if lease is None:
             account = self.index.accounts.of(context.tenant)
-            lease = self.leases[holder] = Lease(self.index, self.index.root, account)
+            lease = self.leases[holder] = Lease(self.index, self.index.root, account, purpose)
         if not self.is_current(lease):
             return lease
         if lease.is_idle:
@@ -197,11 +215,11 @@ class HostCache:
         if (
             lease.sighting
             and tip.users == tip.sightings == 1
-            and not (tip.children or tip.waiters or tip.parked)
+            and not (tip.children or tip.waiters or tip.unspilled)
         ):
             self.index.lengthen(tip, keys, stop)
         else:
-            lease.tip = self.index.enter(tip, keys, stop)
+            lease.tip = self.index.enter(tip, keys, stop, lease.is_running)
             if lease.sighting and not lease.tip.sightings:
                 lease.tip.sightings, lease.tip.priority = 1, context.priority
                 lease.tip.prompt_tokens = context.prompt_tokens
@@ -217,7 +235,7 @@ class HostCache:
         return self.frames_to_resume(stop) - leased * self._dense_frames
 
     def frames_to_resume(self, chunks: int) -> int:
-        return frames_to_resume(self.layout, [shape.block_frames for shape in self.shapes], chunks)
+        return frames_to_resume(self.layout, [units.block_frames for units in self.units], chunks)
 
     def appraise(self, run: Run) -> Run:
         """Set the `worth` of a run that is yet to be stored, so that a policy can weigh it.
@@ -233,7 +251,7 @@ class HostCache:
             run.worth = (run.end - branch.start) / max(frames, 1)
         return run
 
-    def has_room_to_lease(self, frames: int) -> bool:
+    def can_lease(self, frames: int) -> bool:
         """An estimate, which leaves out the windows and states of other leases."""
         return self.index.leased_chunks * self._dense_frames + frames <= self.pool.total
 
@@ -275,10 +293,11 @@ class HostCache:
         if self._dense_frames != self._chunk_frames and context not in self._sighted:
             self.rewrites.observe(*self.last_seen(keys))
         lease = self.lease(keys, len(keys), context)
-        lease.sighting = sighting
+        lease.sighting, lease.is_running, path = sighting, True, lease.tip.path()
+        for run in path:
+            run.running += 1
         if context not in self._sighted:
             self._sighted.add(context)
-            path = lease.tip.path()
             self.index.policy.observe(path, context, self.now)
             for run in path:
                 run.sightings += 1
@@ -290,6 +309,9 @@ class HostCache:
     def pause(self, context: ReqContext, purpose: Purpose = Purpose.DEVICE) -> None:
         """End a request's own hold on its lease."""
         if lease := self.leases.pop(_holder(context, purpose), None):
+            for run in lease.tip.path() if lease.is_running and self.is_current(lease) else ():
+                run.running -= 1
+            lease.is_running = False
             self.release(lease)
 
     def finish(self, context: ReqContext) -> None:
@@ -298,7 +320,10 @@ class HostCache:
 
     def release(self, lease: Lease) -> None:
         lease.holders -= 1
-        if lease.holders or not self.is_current(lease):
+        if not self.is_current(lease):
+            return
+        if lease.holders:
+            self.idle_if_unneeded(lease)
             return
         lease.set_idle(False)
         if lease.passing_windows or lease.resume_points:
@@ -306,15 +331,22 @@ class HostCache:
             for point in lease.resume_points | {end}:
                 self._keep(lease, point)
             self.index.supersede(lease.tip, min(lease.resume_points | {end}))
-        self.index.leave(lease.tip, lease.stored_end, lease.is_use)
+        is_use = lease.purpose in (Purpose.DEVICE, Purpose.TIER_READ)
+        self.index.leave(lease.tip, lease.stored_end, is_use)
+
+    def idle_if_unneeded(self, lease: Lease) -> None:
+        """A full RAM may drop what a running request has loaded, if it will be spilled again."""
+        is_full = self.pool.free_count < self._chunk_frames
+        if lease.leaves_to_device and lease.is_running and lease.holders == 1 and is_full:
+            lease.set_idle(True)
 
     def _keep(self, lease: Lease, point: int) -> None:
         for group in self.layout.groups:
             if group.kind is not Kind.FULL:
                 blocks = group.needed_blocks(point * self.layout.chunk_tokens)
-                for _, shelf, start, stop in lease.shelves(group.index, blocks):
-                    for span in shelf.spans(LOOSE, start, stop):
-                        shelf.mark(HIT, *span)
+                for _, held, start, stop in lease.resident(group.index, blocks):
+                    for span in held.spans(LOOSE, start, stop):
+                        held.mark(HIT, *span)
 
 
 def _holder(context: ReqContext, purpose: Purpose) -> Hashable:

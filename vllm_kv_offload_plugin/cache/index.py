@@ -5,17 +5,16 @@ from itertools import pairwise
 
 from .accounts import Account, Accounts
 from .frames import FramePool
-from .groups import Kind, KVLayout
+from .groups import KVLayout
 from .keys import Keys
-from .lookup import longest_expected
+from .lookup import attention_end, longest_expected, with_attention
 from .policies.base import Policy
 from .policies.lru import LruPolicy
 from .ranking import Ranking
-from .tree import HIT, LOOSE, MISS, Run, Shape, Shelf
+from .tree import HIT, LOOSE, MISS, Run, RunBlocks, Units
 from .victims import Victims
 
 _LOOSE_AS_HIT = bytes.maketrans(bytes([LOOSE]), bytes([HIT]))
-_MISS = bytes([MISS])
 # Bounds the history of short requests, whose tables would otherwise pause the engine as they grow.
 _MOST_FORGETTABLE_RUNS = 32_000
 
@@ -29,7 +28,7 @@ class Index:
     def __init__(
         self,
         layout: KVLayout,
-        shapes: tuple[Shape, ...],
+        units: tuple[Units, ...],
         pool: FramePool,
         policy: Policy,
         accounts: Accounts,
@@ -40,7 +39,9 @@ class Index:
         self.policy = policy
         self.victims = Victims(policy)
         self.device_victims = Victims(policy.for_device() or LruPolicy(0, layout.chunk_tokens))
-        """Of the parked runs that have no parked child."""
+        """Of the unspilled runs that have no unspilled child."""
+        self.trusts_device = False
+        """Whether RAM's copy of an unspilled run counts as a duplicate."""
         self.accounts = accounts
         self.now = 0.0
         self.known_chunks = 0
@@ -52,7 +53,7 @@ class Index:
         self.evicted_chunks = [0, 0]
         """Two counts: chunks that only one request ever contained, and chunks that were reused."""
         self._layout = layout
-        self._shapes = shapes
+        self._units = units
         self._pool = pool
         self._history_chunks = max(history_chunks, policy.history_chunks)
         self._most_forgettable = max(history_chunks // 2, _MOST_FORGETTABLE_RUNS)
@@ -66,50 +67,60 @@ class Index:
         """
         self._uses = 0
         self._sparse_groups = [g.index for g in layout.groups if g.is_sparse]
-        self._is_one_dense_group = [g.kind for g in layout.groups] == [Kind.FULL]
-        self._chunk_frames = sum(shape.chunk_blocks * shape.block_frames for shape in shapes)
+        self._dense_groups = [g.index for g in layout.groups if not g.is_sparse]
+        frames = [own.chunk_blocks * own.block_frames for own in units]
+        self._dense_frames = sum(frames[group] for group in self._dense_groups)
+        self._chunk_frames = sum(frames)
 
     def __del__(self) -> None:
         runs = [self.root, *self.root.descendants()]
         for run in runs:
             run.children.clear()
-            run.note = run.parked = None
+            run.note = run.unspilled = None
         while runs:  # Leaves first, or freeing a deep branch would recurse along it.
             runs.pop().parent = None
 
     def remove(self, run: Run, group: int, state: int, start: int, stop: int) -> None:
-        """Turn the blocks of a shelf that are in `state` into misses, and free their frames."""
-        shelf = run.shelves[group]
-        for first, end in shelf.spans(state, start, stop):
-            self._pool.free(shelf.frames_of(first, end))
-            shelf.mark(MISS, first, end)
+        """Turn the blocks of a held that are in `state` into misses, and free their frames."""
+        held = run.groups[group]
+        for first, end in held.spans(state, start, stop):
+            self._pool.free(held.frames_of(first, end))
+            held.mark(MISS, first, end)
             self._announce_removal(run, group, first, end)
 
     def announce_removal_of_all(self) -> None:
         for run in self.root.descendants() if self._on_removal else ():
-            for group, shelf in enumerate(run.shelves):
+            for group, held in enumerate(run.groups):
                 for state in (HIT, LOOSE):
-                    for first, end in shelf.spans(state, 0, len(shelf.states)):
+                    for first, end in held.spans(state, 0, len(held.states)):
                         self._announce_removal(run, group, first, end)
 
     def _announce_removal(self, run: Run, group: int, first: int, end: int) -> None:
         if self._on_removal:
-            size = self._shapes[group].chunk_blocks
+            size = self._units[group].chunk_blocks
             chunks = run.start + first // size, run.start + end // size
             self._on_removal(group, run.keys_between(*chunks))
 
     def answers(self, run: Run, group: int) -> bytes:
         """An `Answer` for each of the group's resident blocks from the root to `run`."""
-        states = b"".join([r.shelves[group].states for r in run.path() if r.resident])
+        states = b"".join([r.groups[group].states for r in run.path() if r.resident])
         return states.translate(_LOOSE_AS_HIT)
 
+    def all_answers(self, run: Run) -> list[bytes]:
+        return [self.answers(run, group.index) for group in self._layout.groups]
+
     def resumable_end(self, run: Run) -> int:
-        """The last chunk boundary on the way to `run` that a request could resume from."""
-        layout = self._layout
-        if self._is_one_dense_group:
-            blocks = self.answers(run, 0).partition(_MISS)[0]
-            return len(blocks) // self._shapes[0].chunk_blocks
-        answers = [self.answers(run, group.index) for group in layout.groups]
+        """The last chunk boundary on the way to `run` that a request could resume from.
+
+        Windows and states count if their attention KV has yet to be spilled.
+        """
+        layout, answers, unspilled = self._layout, self.all_answers(run), run
+        if not self._sparse_groups:
+            return attention_end(layout, answers)
+        while unspilled.parent and not unspilled.unspilled:
+            unspilled = unspilled.parent
+        if unspilled.end:
+            answers = with_attention(layout, answers, unspilled.end)
         tokens = longest_expected(layout, answers, 0, run.end * layout.chunk_tokens)
         return tokens // layout.chunk_tokens
 
@@ -127,12 +138,13 @@ class Index:
             self._forgettable.discard(parent)
         return run
 
-    def enter(self, tip: Run, keys: Keys, stop: int) -> Run:
+    def enter(self, tip: Run, keys: Keys, stop: int, is_running: bool) -> Run:
         """Extend a used path from `tip` to chunk `stop` of `keys`, and return its new tip."""
         run = self.reach(tip, keys, stop)
         entered: Run | None = run
         while entered is not None and entered is not tip:
             entered.users += 1
+            entered.running += is_running
             if entered.users == 1:
                 self.leased_chunks += entered.resident
             if entered.users == entered.idle_users + 1:
@@ -176,20 +188,17 @@ class Index:
             self.leased_chunks -= 0 if run.users else run.resident
             if not run.users and run.resident:
                 for group in self._sparse_groups:
-                    if LOOSE in (states := run.shelves[group].states):
+                    if LOOSE in (states := run.groups[group].states):
                         self.remove(run, group, LOOSE, 0, len(states))
-            if run.parked and not run.parked_children and run is not tip:
+            if run.unspilled and not run.unspilled_children and run is not tip:
                 self.rank(run)
         if not _is_candidate(tip):  # Otherwise trimming ranks it.
             self.rank(tip)
-        for run in reversed(path):
-            if run.resident:
-                self._trim(run)
-                break
+        self.trim(tip)
         self.forget()
 
     def supersede(self, tip: Run, point: int) -> None:
-        """A conversation has moved on to `point`. Its earlier points go first when room is short.
+        """A conversation has moved on to `point`. Its earlier points go first when RAM is short.
 
         Those at forks stay, since other conversations start from them. A single other branch
         that RAM does not hold is likely the end of a prompt that the next turn has rewritten.
@@ -204,10 +213,10 @@ class Index:
     def _outdated(self, run: Run, point: int) -> Iterator[tuple[int, int]]:
         """Groups that hold blocks before those which `point` needs, and where those begin."""
         for group in self._sparse_groups if run.resident else ():
-            shelf = run.shelves[group]
+            held = run.groups[group]
             needed = self._layout.groups[group].needed_blocks(point * self._layout.chunk_tokens)
-            stop = min(needed.start - run.start * shelf.shape.chunk_blocks, len(shelf.states))
-            if stop > 0 and shelf.states.find(HIT, 0, stop) >= 0:
+            stop = min(needed.start - run.start * held.units.chunk_blocks, len(held.states))
+            if stop > 0 and held.states.find(HIT, 0, stop) >= 0:
                 yield group, stop
 
     def _drop_superseded(self, accounts: Sequence[int]) -> bool:
@@ -218,25 +227,25 @@ class Index:
         if not run.users:
             for group, stop in self._outdated(run, point):
                 self.remove(run, group, HIT, 0, stop)
-            self._trim(run)
+            self.trim(run)
         return True
 
     def make_resident(self, tip: Run, stop: int, account: Account) -> None:
-        """Give shelves to the chunks below `stop` on a used path."""
+        """Make the chunks below `stop` on a used path resident, as misses."""
         run = tip
         while run.parent is not None and run.resident < run.length:
             gained = min(stop - run.start, run.length) - run.resident
             if gained > 0:
                 if not run.resident:
-                    run.shelves = tuple([Shelf(shape, account) for shape in self._shapes])
+                    run.groups = tuple([RunBlocks(units, account) for units in self._units])
                     run.account = account.number
                     run.parent.resident_children += 1
-                for shelf in run.shelves:
-                    shelf.grow(gained)
+                for held in run.groups:
+                    held.grow(gained)
                 self._resize(run, gained)
             run = run.parent
 
-    def make_room(
+    def evict(
         self, frames: int, account: Account, newcomer: Run | None, is_judged: bool = True
     ) -> None:
         """Evict until `frames` are free, or the policy declines `newcomer` or offers no more."""
@@ -252,25 +261,51 @@ class Index:
             )
             if victim is None:
                 break
+            is_loss = not self.victims.is_duplicate(victim)
+            if self._sparse_groups and not is_loss:
+                self._drop_attention(victim)
+                continue
             chunks = -(-lacking // self._chunk_frames)
-            if (payer := self.accounts.all[victim.account]) is not account:
+            if is_loss and (payer := self.accounts.all[victim.account]) is not account:
                 chunks = min(chunks, (payer.used - payer.share) // self._chunk_frames)
-            before, is_loss = self.resident_chunks, not self.victims.is_duplicate(victim)
+            before = self.resident_chunks
             self._shrink(victim, max(victim.resident - chunks, 0))
             if self._sparse_groups:
-                self._trim(victim if victim.resident else victim.parent)
+                self.trim(victim)
             self.evicted_chunks[victim.sightings > 1] += (before - self.resident_chunks) * is_loss
             self.has_evicted |= is_loss
         self.forget()
 
-    def _trim(self, run: Run | None) -> None:
+    def _is_on_device(self, run: Run) -> bool:
+        return bool(run.idle_users or (self.trusts_device and run.unspilled))
+
+    def _duplicated(self, run: Run) -> Iterator[Run]:
+        """The runs of a hybrid's unshared branch whose attention KV the device has too."""
+        # The device may lack the window or state to resume from, so a waiting request keeps all.
+        while self._is_on_device(run) and run.users == run.idle_users and not run.waiters:
+            if any(HIT in run.groups[group].states for group in self._dense_groups):
+                yield run
+            if run.parent is None or run.parent.resident_children > 1:
+                return
+            run = run.parent
+
+    def _drop_attention(self, tip: Run) -> None:
+        """Windows and states stay, since the device's may be gone by the time of the spill."""
+        for run in self._duplicated(tip):
+            for group in self._dense_groups:
+                self.remove(run, group, HIT, 0, len(run.groups[group].states))
+        self.rank(tip)
+
+    def trim(self, run: Run) -> None:
         """Cut an unused branch back to its last resume point, and rank what is left."""
+        while run.parent and not run.resident:
+            run = run.parent
         end = None
-        while run is not None and _is_candidate(run):
-            if end is None:
-                end = self.resumable_end(run)
-            if end < run.start + run.resident:
-                self._shrink(run, max(end - run.start, 0))
+        while run.parent and _is_candidate(run):
+            if not run.users:
+                end = self.resumable_end(run) if end is None else end
+                if end < run.start + run.resident:
+                    self._shrink(run, max(end - run.start, 0))
             if run.resident:
                 self.rank(run)
                 break
@@ -278,14 +313,14 @@ class Index:
 
     def _shrink(self, run: Run, resident: int) -> None:
         assert run.parent is not None
-        for group, shelf in enumerate(run.shelves):
-            self.remove(run, group, HIT, resident * shelf.shape.chunk_blocks, len(shelf.states))
+        for group, held in enumerate(run.groups):
+            self.remove(run, group, HIT, resident * held.units.chunk_blocks, len(held.states))
             if resident:
-                shelf.cut(resident)
+                held.cut(resident)
         was_whole = run.resident == run.length
         self._resize(run, resident - run.resident)
         if not resident:
-            run.shelves = ()
+            run.groups = ()
             self._superseded.pop(run, None)
             run.parent.resident_children -= 1
             if run.parent is not self.root:
@@ -301,20 +336,33 @@ class Index:
 
     def rank(self, run: Run) -> None:
         """Bring up to date whether `run` may be evicted, and whether it may be forgotten."""
-        if _is_candidate(run):
-            if self._sparse_groups:
-                run.worth = _worth(run)
-            self.victims.offer(run)
+        is_candidate, is_duplicate = _is_candidate(run), self._is_on_device(run)
+        if self._sparse_groups and (is_candidate or run.unspilled):
+            run.worth = self._worth(run)
+            is_duplicate = is_candidate and is_duplicate and any(self._duplicated(run))
+        if is_candidate and (is_duplicate or not run.users):
+            self.victims.offer(run, is_duplicate)
         elif run in self.victims.offered:
             self.victims.withdraw(run)
-        if run.parked and not (run.parked_children or run.users):
+        if run.unspilled and not (run.unspilled_children or run.users):
             self.device_victims.offer(run)
         elif run in self.device_victims.offered:
             self.device_victims.withdraw(run)
-        if run.users or run.children or run.resident == run.length or run.waiters or run.parked:
+        if run.users or run.children or run.resident == run.length or run.waiters or run.unspilled:
             self._forgettable.discard(run)
         else:
             self._forgettable.add(run, run.last_used)
+
+    def _worth(self, run: Run) -> float:
+        """Of the whole unshared branch that ends in `run`: without its last point, all goes."""
+        chunks = frames = 0
+        while True:
+            chunks += run.resident
+            frames += sum(run.groups[g].held_frames for g in self._sparse_groups if run.resident)
+            parent = run.parent
+            if parent is None or parent.parent is None or parent.resident_children > 1:
+                return chunks / max(frames + chunks * self._dense_frames, 1)
+            run = parent
 
     def forget(self) -> None:
         while run := self._forgettable.lowest():
@@ -347,19 +395,8 @@ def _is_one_stretch(upper: Run, lower: Run) -> bool:
     return (
         len(upper.children) == 1
         and (upper.users, upper.idle_users) == (lower.users, lower.idle_users)
+        and upper.running == lower.running
         and len(upper.waiters or ()) == len(lower.waiters or ())
-        and upper.parked is lower.parked
+        and upper.unspilled is lower.unspilled
         and (upper.account == lower.account or not lower.resident)
     )
-
-
-def _worth(run: Run) -> float:
-    """Of the whole unshared branch that ends in `run`: without its last point, all of it goes."""
-    chunks = frames = 0
-    while True:
-        chunks += run.resident
-        frames += sum(shelf.held_frames for shelf in run.shelves)
-        parent = run.parent
-        if parent is None or parent.parent is None or parent.resident_children > 1:
-            return chunks / max(frames, 1)
-        run = parent

@@ -16,7 +16,8 @@ class Answer(IntEnum):
 
 # A request this long needs none of a drafter's blocks, so those never decide what is kept.
 _ENDLESS = 1 << 62
-_PENDING_AS_MISS = bytes.maketrans(bytes([Answer.PENDING]), bytes([Answer.MISS]))
+_MISS, _HIT = bytes([Answer.MISS]), bytes([Answer.HIT])
+_PENDING_AS_MISS = bytes.maketrans(bytes([Answer.PENDING]), _MISS)
 
 
 def longest_ready(
@@ -53,6 +54,24 @@ def longest_expected(
             end = _longest_for_group(group, group_answers, start, end, step, request_tokens)
         agreed = end == proposed
     return max(end, start)
+
+
+def attention_end(layout: KVLayout, answers: Sequence[bytes]) -> int:
+    """The chunk up to which all groups of full attention have, or will have, every block."""
+    ends = [
+        len(own.partition(_MISS)[0]) * group.block_tokens // layout.chunk_tokens
+        for group, own in zip(layout.groups, answers, strict=True)
+        if not group.is_sparse
+    ]
+    return min(ends, default=_ENDLESS)
+
+
+def with_attention(layout: KVLayout, answers: Sequence[bytes], chunks: int) -> list[bytes]:
+    """The answers that RAM would give if it had the full attention of the first chunks."""
+    return [
+        own if group.is_sparse else _HIT * (n := chunks * layout.chunk_blocks(group)) + own[n:]
+        for group, own in zip(layout.groups, answers, strict=True)
+    ]
 
 
 def _longest_for_group(

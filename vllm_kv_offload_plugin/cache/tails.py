@@ -4,73 +4,71 @@ A tail is a Mamba state, and the attention KV since the last chunk boundary. It 
 chunk of computing and costs more than a chunk of RAM, so tails stay out of the tree and its policy.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, TypeAlias
 
-from .frames import FramePool, Frames
+from .frames import FramePool
 
-# What tails keep of a full RAM. They may use all the room that nothing else needs.
+if TYPE_CHECKING:
+    from .host_cache import Slots
+
+# What tails keep of a full RAM. They may use all the frames that nothing else needs.
 _SHARE = 1 / 16
 
-
-@dataclass(eq=False, slots=True)
-class Tail:
-    key: bytes
-    frames: Frames
-    """Those of all groups, in their order."""
+Tail: TypeAlias = "Sequence[Slots]"
+"""One for each group."""
 
 
 class Tails:
-    def __init__(self, pool: FramePool) -> None:
-        self._pool = pool
+    def __init__(self, pool: FramePool, outside: "set[Slots]") -> None:
+        self._pool, self._outside = pool, outside
         self.share = int(pool.total * _SHARE)
         self.ready: dict[bytes, Tail] = {}
         """The least recently used first."""
-        self.filling: set[Tail] = set()
-        self._wanted: dict[bytes, Tail] = {}
-        """Those of `filling` that no reset has outdated."""
+        self._coming: dict[bytes, Tail] = {}
         self.frames = 0
 
     def __contains__(self, key: bytes) -> bool:
-        return key in self.ready or key in self._wanted
+        return key in self.ready or key in self._coming
 
     def give_way(self, frames: int, keep: int) -> None:
         """Drop the oldest until `frames` are free, or tails hold no more than `keep`."""
         while self.ready and self._pool.free_count < frames and self.frames > keep:
-            self._free(self.ready.pop(next(iter(self.ready))))
+            self.free(self.ready.pop(next(iter(self.ready))))
 
-    def _free(self, tail: Tail) -> None:
-        self._pool.free(tail.frames)
-        self.frames -= len(tail.frames)
+    def free(self, tail: Tail) -> None:
+        for slots in tail:
+            self._outside.remove(slots)
+            self._pool.free(slots.frames)
+            self.frames -= len(slots.frames)
 
-    def prepare_store(self, key: bytes, frames: int) -> Tail:
-        tail = self._wanted[key] = Tail(key, self._pool.take(frames))
-        self.filling.add(tail)
-        self.frames += frames
-        return tail
+    def expect(self, key: bytes, tail: Tail) -> None:
+        self._coming[key] = tail
 
-    def complete_store(self, tail: Tail, success: bool) -> None:
-        self.filling.remove(tail)
-        is_wanted = self._wanted.get(tail.key) is tail
+    def stored(self, key: bytes, tail: Tail, success: bool) -> None:
+        is_wanted = self._coming.get(key) is tail  # Not after a reset.
         if is_wanted:
-            del self._wanted[tail.key]
+            del self._coming[key]
         if is_wanted and success:
-            self.ready[tail.key] = tail
+            self.ready[key] = tail
         else:
-            self._free(tail)
+            self.free(tail)
 
-    def prepare_load(self, key: bytes) -> Tail | None:
+    def borrow(self, key: bytes) -> "Tail | None":
+        """For a load. Its frames are held until it is `returned`."""
         if tail := self.ready.pop(key, None):
             self.ready[key] = tail
-            self._pool.hold(tail.frames)
+            for slots in tail:
+                self._pool.hold(slots.frames)
         return tail
 
-    def complete_load(self, tail: Tail, success: bool) -> None:
-        if not success and self.ready.get(tail.key) is tail:
-            self._free(self.ready.pop(tail.key))
-        self._pool.release(tail.frames)
+    def returned(self, key: bytes, tail: Tail, success: bool) -> None:
+        if not success and self.ready.get(key) is tail:
+            self.free(self.ready.pop(key))
+        for slots in tail:
+            self._pool.release(slots.frames)
 
     def forget_all(self) -> None:
-        """The caller frees the frames, but for those of `filling`."""
-        self.ready.clear()
-        self._wanted.clear()
-        self.frames = sum(len(tail.frames) for tail in self.filling)
+        while self.ready:
+            self.free(self.ready.popitem()[1])
+        self._coming.clear()

@@ -31,36 +31,36 @@ LOOSE = 3
 _AS_BYTE = [bytes([state]) for state in range(LOOSE + 1)]
 
 
-class Shape(NamedTuple):
+class Units(NamedTuple):
     """How one group's blocks map to chunks and frames."""
 
     chunk_blocks: int
     block_frames: int
 
 
-class Shelf(Struct, gc=False, eq=False):
+class RunBlocks(Struct, gc=False, eq=False):
     """One group's blocks in the resident chunks of one run."""
 
-    shape: Shape
+    units: Units
     account: Account
     states: bytearray = field(default_factory=bytearray)
     frames: bytearray = field(default_factory=bytearray)
     """Packed, since the garbage collector would visit an array."""
 
     def grow(self, chunks: int) -> None:
-        blocks = chunks * self.shape.chunk_blocks
+        blocks = chunks * self.units.chunk_blocks
         self.states += bytes(blocks)
         self.frames += bytes(blocks * self._block_bytes)
 
     @property
     def _block_bytes(self) -> int:
-        return self.shape.block_frames * FRAME_NUMBER_BYTES
+        return self.units.block_frames * FRAME_NUMBER_BYTES
 
-    def cut(self, chunk: int) -> Shelf:
+    def cut(self, chunk: int) -> RunBlocks:
         """Remove the chunks from `chunk` on, and return them."""
-        block = chunk * self.shape.chunk_blocks
+        block = chunk * self.units.chunk_blocks
         offset = block * self._block_bytes
-        tail = Shelf(self.shape, self.account, self.states[block:], self.frames[offset:])
+        tail = RunBlocks(self.units, self.account, self.states[block:], self.frames[offset:])
         del self.states[block:], self.frames[offset:]
         return tail
 
@@ -82,12 +82,12 @@ class Shelf(Struct, gc=False, eq=False):
 
     def mark(self, state: int, start: int, stop: int) -> None:
         gained = self.states.count(MISS, start, stop) - (stop - start if state == MISS else 0)
-        self.account.charge(gained * self.shape.block_frames)
+        self.account.charge(gained * self.units.block_frames)
         self.states[start:stop] = _AS_BYTE[state] * (stop - start)
 
     @property
     def held_frames(self) -> int:
-        return (len(self.states) - self.states.count(MISS)) * self.shape.block_frames
+        return (len(self.states) - self.states.count(MISS)) * self.units.block_frames
 
 
 class Run(Struct, gc=False, eq=False):
@@ -99,13 +99,15 @@ class Run(Struct, gc=False, eq=False):
     length: int
     children: dict[bytes, Run] = field(default_factory=dict)
     resident: int = 0
-    """How many of its first chunks have shelves. All of them, if a child has any."""
+    """How many of its first chunks have entries in `groups`. All of them, if a child has any."""
     resident_children: int = 0
-    shelves: tuple[Shelf, ...] = ()
+    groups: tuple[RunBlocks, ...] = ()
     stored_end: int = 0
     """How far a request that contained it has ever been stored, in chunks from the root."""
     users: int = 0
     """Leases whose path includes this run. While one of them is not idle, it is not evicted."""
+    running: int = 0
+    """Those whose request has blocks on the device."""
     idle_users: int = 0
     """Those whose request runs from the device's copy, and has no use for RAM's."""
     sightings: int = 0
@@ -122,9 +124,9 @@ class Run(Struct, gc=False, eq=False):
     """On a hybrid, the chunks that it makes resumable for each frame that it takes."""
     waiters: dict[int, None] | None = None
     """The places in the queue of the waiting requests that contain it, the nearest first."""
-    parked: Any = None
-    """Set while the device's own cache is trusted to hold it."""
-    parked_children: int = 0
+    unspilled: Any = None
+    """Set while it is left to the device's own cache, and no running request has it."""
+    unspilled_children: int = 0
     is_finished: bool = False
     """Whether the last request that contained it has said that its conversation is over."""
     note: Any = None
@@ -216,12 +218,12 @@ class Run(Struct, gc=False, eq=False):
         upper.users, upper.idle_users, upper.sightings = self.users, self.idle_users, self.sightings
         upper.last_used, upper.note, upper.stored_end = self.last_used, self.note, self.stored_end
         upper.priority, upper.account, upper.worth = self.priority, self.account, self.worth
-        upper.prompt_tokens = self.prompt_tokens
-        upper.waiters, upper.parked = self.waiters and self.waiters.copy(), self.parked
-        upper.parked_children, upper.is_finished = int(bool(self.parked)), self.is_finished
-        upper.resident, upper.shelves = min(self.resident, length), self.shelves
+        upper.prompt_tokens, upper.running = self.prompt_tokens, self.running
+        upper.waiters, upper.unspilled = self.waiters and self.waiters.copy(), self.unspilled
+        upper.unspilled_children, upper.is_finished = int(bool(self.unspilled)), self.is_finished
+        upper.resident, upper.groups = min(self.resident, length), self.groups
         self.resident -= upper.resident
-        self.shelves = tuple(shelf.cut(length) for shelf in upper.shelves) if self.resident else ()
+        self.groups = tuple(held.cut(length) for held in upper.groups) if self.resident else ()
         upper.resident_children = int(self.resident > 0)
         del self.keys[:cut]
         self.start, self.length = chunk, self.length - length
@@ -236,13 +238,13 @@ class Run(Struct, gc=False, eq=False):
         assert upper is not None and upper.parent is not None and len(upper.children) == 1
         self.stored_end = max(self.stored_end, min(upper.stored_end, upper.end))
         upper.keys += self.keys
-        for shelf, tail in zip(upper.shelves, self.shelves, strict=False):
-            shelf.states += tail.states
-            shelf.frames += tail.frames
-        self.keys, self.shelves, self.account = upper.keys, upper.shelves, upper.account
+        for held, tail in zip(upper.groups, self.groups, strict=False):
+            held.states += tail.states
+            held.frames += tail.frames
+        self.keys, self.groups, self.account = upper.keys, upper.groups, upper.account
         self.start, self.length = upper.start, upper.length + self.length
         self.resident += upper.resident
         self.parent = upper.parent
         upper.parent.children[self.first_key] = self
         upper.children.clear()
-        upper.parent = upper.note = upper.parked = None
+        upper.parent = upper.note = upper.unspilled = None

@@ -36,8 +36,6 @@ class Victims:
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
-        self.trusts_device = False
-        """Whether a parked run counts as a duplicate."""
         self._duplicates: dict[Run, None] = {}
         self._finished = _Rankings()
         self._awaited = _Rankings()
@@ -46,14 +44,14 @@ class Victims:
         """For the offered runs that are not left to the policy."""
 
     def is_duplicate(self, run: Run) -> bool:
-        return bool(run.idle_users or (self.trusts_device and run.parked))
+        return run in self._duplicates
 
-    def offer(self, run: Run) -> None:
-        """`run` may be given up."""
+    def offer(self, run: Run, is_duplicate: bool = False) -> None:
+        """`run` may be given up. A duplicate is one that the device has too."""
         if run in self.offered:
             self.withdraw(run)
         self.offered.add(run)
-        if self.is_duplicate(run):
+        if is_duplicate:
             self._duplicates[run] = None
             self._withdrawals[run] = self._duplicates.pop
         elif run.waiters:

@@ -1,15 +1,15 @@
 """Works out each request's breakdown, counts it, and finds the cause if nothing ever hits."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from ..cache.context import ReqContext
 from ..cache.keys import Keys
 from ..cache.ram import Ram
 from . import metrics
-from .breakdown import RAM, Breakdown, Reason, Stretch
+from .breakdown import Breakdown, Reason, Setback
 
+_MISS_SERIES = {reason: metrics.series(metrics.MISSED_TOKENS, reason) for reason in Reason}
 _FEWEST_REQUESTS_TO_ADVISE = 50
 _ADVICE = {
     Reason.NEVER_SEEN: "no prompt repeats an earlier one's start. Look for a time or an id early "
@@ -46,86 +46,66 @@ class Start(NamedTuple):
 
 
 class Accounting:
-    def __init__(
-        self, ram: Ram, tally: metrics.Tally, tiers: Iterable[str], warn: Callable[..., None] | None
-    ) -> None:
-        """`tiers` are their labels. `warn` is told once if RAM fills up without a single hit."""
+    def __init__(self, ram: Ram, tally: metrics.Tally, warn: Callable[..., None] | None) -> None:
+        """`warn` is told once if RAM fills up without a single hit."""
         self._ram = ram
         self._tally = tally
-        self._breakdowns: dict[ReqContext, Breakdown] = {}
-        self._hit_series = {t: metrics.series(metrics.HIT_TOKENS, t) for t in (RAM, *tiers)}
-        self._miss_series = {r: metrics.series(metrics.MISSED_TOKENS, r) for r in Reason}
-        for name in (*self._hit_series.values(), *self._miss_series.values()):
-            tally.add(name, 0)  # So that its first increase shows in a rate.
         self._warn = warn
         self._requests = self._device_tokens = 0
         self._misses: Counter[Reason] = Counter()
 
-    def open(self, context: ReqContext) -> Breakdown:
-        """Begin a request's breakdown, or begin it anew."""
-        breakdown = self._breakdowns[context] = Breakdown()
-        return breakdown
-
-    def close(self, context: ReqContext) -> Breakdown:
-        return self._breakdowns.pop(context)
-
-    def hits_by_tier(self, context: ReqContext) -> dict[str, int]:
-        return self._breakdowns[context].hits
-
-    def started(self, context: ReqContext, start: Start) -> None:
+    def started(self, breakdown: Breakdown, start: Start) -> None:
         """Call it before the cache counts the request as seen."""
-        breakdown, size = self._breakdowns[context], self._ram.layout.chunk_tokens
+        size = self._ram.layout.chunk_tokens
         breakdown.credit_hits(start.device_hit, start.hit)
         done, usable = start.hit, (start.prompt - 1) // size * size
         if done < usable:
-            for reason, end in self._stretches(breakdown, start, usable):
+            for reason, end in self._setbacks(breakdown, start, usable):
                 if (tokens := min(end, usable) - done) > 0:
                     breakdown.misses[reason] = breakdown.misses.get(reason, 0) + tokens
                     done += tokens
         if done < start.prompt:
             breakdown.misses[Reason.LAST_CHUNK] = start.prompt - done
 
-    def _stretches(self, breakdown: Breakdown, start: Start, usable: int) -> Iterator[Stretch]:
+    def _setbacks(self, breakdown: Breakdown, start: Start, usable: int) -> Iterator[Setback]:
         """The reasons in their order of precedence."""
         size = self._ram.layout.chunk_tokens
         allowed = min(usable, start.allowed_hit // size * size)
-        late = Stretch(Reason.TOO_SLOW, start.expected_hit)
+        late = Setback(Reason.TOO_SLOW, start.expected_hit)
         for reason, end in (late, *breakdown.setbacks, *self._in_ram(start)):
-            yield Stretch(reason, min(end, allowed))
-        yield Stretch(Reason.NEVER_SEEN, allowed)
-        yield Stretch(Reason.REQUEST_LIMIT, usable)
+            yield Setback(reason, min(end, allowed))
+        yield Setback(Reason.NEVER_SEEN, allowed)
+        yield Setback(Reason.REQUEST_LIMIT, usable)
 
-    def _in_ram(self, start: Start) -> Iterator[Stretch]:
-        if history := self._ram.history(start.keys, start.hit):
-            yield Stretch(Reason.NO_RESUME_POINT, history.attention_end)
+    def _in_ram(self, start: Start) -> Iterator[Setback]:
+        if history := self._ram.history.past(start.keys, start.hit):
+            yield Setback(Reason.NO_RESUME_POINT, history.attention_end)
             for run in history.runs:
-                yield Stretch(Reason.EVICTED, run.stored_end)
-                yield Stretch(Reason.TOO_SLOW if run.is_coming else Reason.DECLINED, run.asked_end)
+                yield Setback(Reason.EVICTED, run.stored_end)
+                yield Setback(Reason.TOO_SLOW if run.is_coming else Reason.DECLINED, run.asked_end)
 
-    def load_failed(self, context: ReqContext) -> None:
-        breakdown = self._breakdowns[context]
+    def load_failed(self, breakdown: Breakdown) -> None:
         if not breakdown.is_final and (lost := sum(breakdown.hits.values())):
             breakdown.misses[Reason.TIER_FAULT] = breakdown.misses.get(Reason.TIER_FAULT, 0) + lost
             breakdown.hits.clear()
 
-    def ran(self, context: ReqContext, computed: int) -> None:
+    def ran(self, breakdown: Breakdown, computed: int) -> None:
         """Count the request at its first step, when its load is known to have worked."""
-        breakdown = self._breakdowns[context]
         if breakdown.is_final:
             return
         breakdown.is_final = True
         breakdown.credit_device(computed)
         for label, tokens in breakdown.hits.items():
-            self._tally.add(self._hit_series[label], tokens)
+            self._tally.add(metrics.series(metrics.HIT_TOKENS, label), tokens)
             self._warn = None
         for reason, tokens in breakdown.misses.items():
-            self._tally.add(self._miss_series[reason], tokens)
+            self._tally.add(_MISS_SERIES[reason], tokens)
         if self._warn:
             self._requests += 1
             self._device_tokens += breakdown.device
             for reason, tokens in breakdown.misses.items():
                 self._misses[reason] += tokens
-            is_full = self._ram.stored_frames >= self._ram.total_frames
+            is_full = self._ram.slots.stored_frames >= self._ram.total_frames
             if is_full and self._requests >= _FEWEST_REQUESTS_TO_ADVISE:
                 self._warn(
                     "KV offloading has stored as much as RAM holds, for %d requests, and has "

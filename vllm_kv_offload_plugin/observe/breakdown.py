@@ -19,7 +19,7 @@ class Reason(StrEnum):
     LAST_CHUNK = "last_chunk"
 
 
-class Stretch(NamedTuple):
+class Setback(NamedTuple):
     """A reason that holds for the tokens below `end` that no earlier reason has explained."""
 
     reason: Reason
@@ -35,15 +35,15 @@ class Breakdown:
     """By tier."""
     misses: dict[Reason, int] = field(default_factory=dict)
     is_final: bool = False
-    """It is from the request's first step on."""
+    """Whether the request has begun to run, after which nothing here changes."""
     reads: list[tuple[str, range]] = field(default_factory=list)
     """Tokens that were ordered from a tier while the request waited, by the tier's label."""
-    setbacks: list[Stretch] = field(default_factory=list)
+    setbacks: list[Setback] = field(default_factory=list)
     """What went wrong while it waited."""
 
     def note(self, reason: Reason, end: int) -> None:
         """If tokens below `end` are missed, this is why. An earlier note goes first."""
-        self.setbacks.append(Stretch(reason, end))
+        self.setbacks.append(Setback(reason, end))
 
     def was_read(self, label: str, tokens: range) -> None:
         """These came from this tier, whichever they were ordered from."""

@@ -17,15 +17,13 @@ class PoolGauges:
         self._ram = ram
         self._tally = tally
         self._frame_bytes = frame_bytes
-        self._quarantined_blocks: int | None = None
+        self._reported: object = None
         layout, size, tokens = ram.layout, ram.total_frames * frame_bytes, ram.capacity_tokens
         tally.set(metrics.CAPACITY_BYTES, size)
         tally.set(metrics.CAPACITY_TOKENS, tokens)
         chunks = tokens // layout.chunk_tokens
         blocks = layout.chunk_tokens // max(group.block_tokens for group in layout.groups)
         tally.set(metrics.series(metrics.CONFIG_INFO, RAM, chunks, blocks, size, tokens), 1)
-        for name in _EVICTIONS:
-            tally.add(name, 0)
 
     def summary(self, handlers: Iterable[str], policy: str) -> str:
         ram, layout = self._ram, self._ram.layout
@@ -38,17 +36,15 @@ class PoolGauges:
         )
 
     def update(self, quarantined_blocks: int) -> None:
-        ram, tally = self._ram, self._tally
-        if quarantined_blocks != self._quarantined_blocks:
-            self._quarantined_blocks = quarantined_blocks
-            tally.set(metrics.QUARANTINED_BLOCKS, quarantined_blocks)
-        if (news := ram.take_news()) is None:
+        ram, tally, usage = self._ram, self._tally, self._ram.take_usage()
+        if (usage, quarantined_blocks) == self._reported and not any(usage.evicted_chunks):
             return
-        usage, evictions = news
-        for name, chunks in zip(_EVICTIONS, evictions, strict=True):
+        self._reported = usage, quarantined_blocks
+        tally.set(metrics.QUARANTINED_BLOCKS, quarantined_blocks)
+        for name, chunks in zip(_EVICTIONS, usage.evicted_chunks, strict=True):
             if chunks:
                 tally.add(name, chunks)
         tokens = usage.resident_chunks * ram.layout.chunk_tokens
         tally.set(metrics.USED_BYTES, usage.used_frames * self._frame_bytes)
         tally.set(metrics.USED_TOKENS, min(tokens, ram.capacity_tokens))
-        tally.set(metrics.QUARANTINED_BYTES, usage.quarantined_frames * self._frame_bytes)
+        tally.set(metrics.QUARANTINED_BYTES, usage.withheld_frames * self._frame_bytes)

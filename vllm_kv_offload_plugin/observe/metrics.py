@@ -122,7 +122,6 @@ TIER_BAD_RECORDS = _define("tiering_bad_records", "counter", "Records that faile
 TIER_DROPPED_STORES = _define(
     "tiering_stores_dropped", "counter", "Prompts and answers that did not reach the tier whole."
 )
-TIER_FAULTS = (TIER_FAILURES, TIER_BAD_RECORDS, TIER_DROPPED_STORES)
 
 
 def series(name: str, *labels: object) -> str:

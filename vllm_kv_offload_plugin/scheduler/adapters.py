@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
 
-from ..jobs import Job, JobTable, Report
+from ..jobs import Job, JobTable
 from ..logs import ThrottledWarning
 from ..messages import Check, CheckAdapter
 from ..vllm.protocols import Lora
@@ -53,7 +53,7 @@ class AdapterContents:
             key = lora.lora_int_id, lora.lora_name, lora.lora_path
             if (job := self._asked.get(key)) is None:
                 job = self._asked[key] = _AdapterJob(now + timeout_s)
-                self._checks.append(CheckAdapter(self._jobs.add(job), lora))
+                self._checks.append(CheckAdapter(self._jobs.add(job.finish), lora))
             if not job.is_done and now < job.deadline:
                 return True
             content = job.content
@@ -85,17 +85,14 @@ def _lora_of(tracked: Tracked) -> Lora:
     return tracked.request.lora_request
 
 
-class _AdapterJob(Job):
+class _AdapterJob:
     def __init__(self, deadline: float) -> None:
         self.deadline, self.is_done = deadline, False
         self.content: bytes | None = None
-        # Ranks mostly hold the whole adapter, so a set makes its name the same at any TP size.
-        self._found: set[bytes] = set()
 
-    def note(self, report: Report) -> None:
-        self._found.add(report.detail or b"")
-
-    def finish(self, success: bool) -> None:
+    def finish(self, job: Job) -> None:
         self.is_done = True
-        if success:
-            self.content = hashlib.sha256(b"".join(sorted(self._found))).digest()
+        if job.success:
+            # Ranks mostly hold the whole adapter, so a set makes its name the same at any TP size.
+            found = {report.detail or b"" for report in job.reports}
+            self.content = hashlib.sha256(b"".join(sorted(found))).digest()

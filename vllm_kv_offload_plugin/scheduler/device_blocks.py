@@ -5,7 +5,7 @@ hears of it. So a store's blocks are pinned, which keeps them from reuse, or els
 voids the store from the first reused block on.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -35,7 +35,7 @@ _POOL_LOGS: WeakKeyDictionary[BlockPool, _PoolLog] = WeakKeyDictionary()
 
 @dataclass(eq=False, slots=True)
 class Source:
-    """The device blocks that one store reads."""
+    """Device blocks that one transfer reads."""
 
     owner: object
     blocks: Sequence[Block]
@@ -142,32 +142,37 @@ class DeviceBlocks:
         assert since is not None
         return [b for b in blocks if not b.ref_cnt and reused_at[b.block_id] <= since]
 
-    def release(self, source: Source) -> int:
-        """The store has ended. Returns how many of its first blocks were intact all along."""
+    def intact(self, source: Source, blocks: Sequence[Block]) -> int:
+        """How many of the first `blocks`, which are among the source's, were never handed on."""
         since = source.watched_since
-        if since is None:
+        if since is not None and self._log.now > since:
+            for intact, block in enumerate(blocks):
+                if self._log.reused_at[block.block_id] > since:
+                    return intact
+        return len(blocks)
+
+    def release(self, source: Source) -> None:
+        """Nothing more will be copied from it."""
+        if source.watched_since is None:
             self._forget_pin(source)
             self._pool.free_blocks(reversed(source.blocks))
-            return len(source.blocks)
+            return
         self._unmoved.discard(source)
         # Back to the front, or cached blocks would be evicted before these empty ones.
         moved = [b for b in self._free_and_intact(source, source.moved) if b.block_hash is None]
         self._pool.touch(moved)
         self._pool.free_blocks(moved)
-        if self._log.now > since:
-            for intact, block in enumerate(source.blocks):
-                if self._log.reused_at[block.block_id] > since:
-                    return intact
-        return len(source.blocks)
 
-    def quarantine(self, blocks: Sequence[Block]) -> None:
-        """Keep blocks that a stuck load may still write from everyone."""
+    def withhold(self, blocks: Sequence[Block]) -> Callable[[], None]:
+        """Let vLLM hand these blocks to nobody, until the result is called."""
+
+        def release() -> None:
+            self._pool.free_blocks(blocks)
+            self._log.quarantined_blocks -= len(blocks)
+
         self._pool.touch(blocks)
         self._log.quarantined_blocks += len(blocks)
-
-    def end_quarantine(self, blocks: Sequence[Block]) -> None:
-        self._pool.free_blocks(blocks)
-        self._log.quarantined_blocks -= len(blocks)
+        return release
 
     @property
     def quarantined_blocks(self) -> int:

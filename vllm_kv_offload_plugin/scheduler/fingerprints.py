@@ -8,10 +8,9 @@ at the next lookup, since some trainers reset first and update afterwards.
 from collections.abc import Callable, Mapping, Sequence
 from enum import IntEnum
 
-from ..jobs import Job, JobTable, Report
+from ..jobs import Job, JobTable
 from ..logs import logger
 from ..messages import BASE_WEIGHTS, Check, CheckWeights, Handshake, RenameRecords
-from ..storage.format.catalog import Namespace
 from ..vllm.internals import ResetCounter
 from ..vllm.protocols import DeviceCache
 from .adapters import AdapterContents
@@ -134,21 +133,16 @@ class Fingerprints:
         return checks
 
 
-class _WeightsJob(Job):
+class _WeightsJob:
     """Workers can't ask each other what they have found: pipeline stages are at different steps."""
 
     def __init__(self, jobs: JobTable, deadline: float, checks: list[Check], renames: bool) -> None:
-        self.id, self.deadline = jobs.add(self), deadline
+        self.id, self.deadline = jobs.add(self._finish), deadline
         self.is_done = self.found_change = False
         self._checks, self._renames = checks, renames
-        self._by_rank: dict[int, Namespace | None] = {}
 
-    def note(self, report: Report) -> None:
-        rank, self._by_rank[rank], has_changed = report.detail
-        self.found_change |= has_changed
-
-    def finish(self, success: bool) -> None:
-        self.is_done = True
-        if self._renames and len(self._by_rank) > 1:
-            found = [self._by_rank[rank] for rank in sorted(self._by_rank)]
-            self._checks.append(RenameRecords(self.id, found))
+    def _finish(self, job: Job) -> None:
+        by_rank = sorted((report.detail for report in job.reports), key=lambda detail: detail[0])
+        self.is_done, self.found_change = True, any(has_changed for *_, has_changed in by_rank)
+        if self._renames and len(by_rank) > 1:
+            self._checks.append(RenameRecords(self.id, [found for _, found, _ in by_rank]))

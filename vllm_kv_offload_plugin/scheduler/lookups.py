@@ -1,15 +1,16 @@
-"""Answers vLLM's lookups: how many tokens RAM adds to the device's hit, or to ask again later."""
+"""Answers vLLM's lookups: how many tokens we add to the device's hit, or to ask again later."""
 
 from dataclasses import dataclass
 
 from ..cache.context import ReqContext
 from ..cache.lookup import Answer, longest_expected, longest_ready
 from ..cache.ram import Ram
-from ..observe import metrics
+from ..tiering.prefetch import Prefetches
 from .loads import Loads
 from .phases import Phase
-from .prompt_tails import PromptTails
 from .requests import Tracked
+from .spills import Spills
+from .starvation import Starvation
 
 
 @dataclass(slots=True)
@@ -20,6 +21,7 @@ class Lookup:
     expected_tokens: int = 0
     """Where it could have resumed, had it waited for all that was on its way to RAM."""
     is_streamed: bool = False
+    """Whether its hit is too long for RAM, and comes straight from the tiers."""
     deferred_since: float | None = None
     awaited_load: tuple[int, ReqContext] | None = None
     """The device's hit when it began to wait for another request's load, and that request."""
@@ -30,32 +32,49 @@ class Lookups:
         self,
         ram: Ram,
         loads: Loads,
-        tails: PromptTails | None,
-        tally: metrics.Tally,
+        spills: Spills,
+        prefetches: Prefetches,
+        starvation: Starvation,
         timeout_s: float,
     ) -> None:
-        self._ram = ram
-        self._loads = loads
-        self._tails = tails
-        self._tally = tally
-        self._timeout_s = timeout_s
+        self._ram, self._loads, self._spills, self._prefetches = ram, loads, spills, prefetches
+        self._tails, self._starvation, self._timeout_s = loads.tails, starvation, timeout_s
         self._latest: dict[Tracked, Lookup] = {}
 
     def peek(self, tracked: Tracked) -> bool:
-        """Whether RAM has, or will have, anything for a request."""
-        return self._with_tail(tracked, self._hits(tracked, 0)[1], 0) > 0
+        """Whether RAM or a tier has, or will have, anything for a request."""
+        in_ram = self._with_tail(tracked, self._hits(tracked, 0)[1], 0)
+        return in_ram > 0 or self._prefetches.streamable_tokens(tracked.context) > 0
 
-    def answer(
-        self, tracked: Tracked, device_tokens: int, tiers_undecided: bool, streamable: int
-    ) -> int | None:
-        """`streamable` is where a hit ends that would have to come straight from the tiers."""
+    def answer(self, tracked: Tracked, device_tokens: int) -> tuple[int | None, bool]:
+        """The tokens to load, or None to be asked again, and whether it must wait for them."""
+        self._loads.drop_reservation()
+        if self._starvation.steps_aside(tracked, self._ram.now):
+            return None, False
+        tokens = self._tokens(tracked, device_tokens)
+        if not tokens:
+            return tokens, False
+        if self._starvation.load_never_fits(tracked, self._ram.now):
+            return 0, False
+        if self._tails and not self._tails.leaves_blocks(tracked):
+            return 0, False
+        hit, is_streamed = (
+            range(device_tokens, device_tokens + tokens),
+            self._latest[tracked].is_streamed,
+        )
+        return tokens, is_streamed or not self._loads.reserve_in_step(tracked, hit)
+
+    def _tokens(self, tracked: Tracked, device_tokens: int) -> int | None:
         lookup = self._latest.get(tracked) or self._latest.setdefault(tracked, Lookup())
         lookup.device_tokens = device_tokens
-        # First, and cheap: while the engine has room, vLLM asks about the whole queue in each step.
-        if tiers_undecided and self._may_wait(lookup):
+        # First, and cheap: while it has free blocks, vLLM asks about the whole queue in each step.
+        if self._prefetches.is_undecided(tracked.context, device_tokens) and self._may_wait(lookup):
             tracked.enter(Phase.PROBING)
             return None
         ready, expected = self._hits(tracked, device_tokens)
+        if self._spills.bring(tracked, expected, tracked.loadable_tokens(device_tokens)):
+            ready, expected = self._hits(tracked, device_tokens)
+        streamable = self._prefetches.streamable_tokens(tracked.context)
         lookup.is_streamed = streamable > expected
         if lookup.is_streamed:
             ready = expected = streamable
@@ -72,9 +91,6 @@ class Lookups:
             return ready - device_tokens
         return self._with_tail(tracked, ready, device_tokens) - device_tokens
 
-    def is_streamed(self, tracked: Tracked) -> bool:
-        return self._latest[tracked].is_streamed
-
     def _with_tail(self, tracked: Tracked, hit: int, device_tokens: int) -> int:
         if self._tails is None:
             return hit
@@ -88,7 +104,7 @@ class Lookups:
         if limit <= device_tokens:
             return device_tokens, device_tokens
         keys, length = tracked.current_keys(), tracked.length
-        answers = [manager.lookup(keys, tracked.context) for manager in self._ram.managers]
+        answers = self._ram.answers(keys, tracked.context)
         ready = expected = longest_expected(layout, answers, device_tokens, limit, length)
         if any(Answer.PENDING in group_answers for group_answers in answers):
             ready = longest_ready(layout, answers, device_tokens, limit, length)
@@ -111,7 +127,4 @@ class Lookups:
 
     def take(self, tracked: Tracked) -> Lookup:
         """The request waits no more."""
-        lookup = self._latest.pop(tracked, None) or Lookup()
-        if lookup.deferred_since is not None:
-            self._tally.observe(metrics.DEFERRED_SECONDS, self._ram.now - lookup.deferred_since)
-        return lookup
+        return self._latest.pop(tracked, None) or Lookup()

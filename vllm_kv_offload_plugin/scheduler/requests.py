@@ -1,12 +1,14 @@
-"""What the scheduler half knows of a request as such. Each job keeps the rest in its own record."""
+"""What the scheduler half knows of a request as such."""
 
 from collections.abc import Sequence
 
 from ..cache.context import ReqContext
 from ..cache.keys import Keys
 from ..logs import ThrottledWarning
+from ..observe.breakdown import Breakdown
 from ..observe.events import MediaItem, Origin
 from ..storage.work import Adapter
+from ..tiering.request import Owner
 from ..vllm.model import Model
 from ..vllm.protocols import DeviceCache, Request
 from . import params
@@ -27,8 +29,11 @@ class Tracked:
         "_media",
         "_model",
         "awaits_prefill",
+        "backed_up",
+        "breakdown",
         "context",
         "hints",
+        "hit_tokens",
         "max_load_tokens",
         "max_offload_tokens",
         "phase",
@@ -42,6 +47,11 @@ class Tracked:
         self.context = context
         self.hints = hints_of(context)
         self.phase = Phase.QUEUED
+        self.breakdown = Breakdown()
+        self.hit_tokens: int | None = None
+        """When it last got blocks. None before the first time."""
+        self.backed_up: tuple[int, int] | None = None
+        """How many chunks the tiers have been offered, and their time of use."""
         self.max_load_tokens = self.max_offload_tokens = params.UNLIMITED
         self.awaits_prefill = False
         if context.kv_transfer_params:
@@ -116,12 +126,12 @@ class Tracked:
     def length(self) -> int:
         return self.request.num_tokens
 
-    @property
-    def adapter(self) -> Adapter | None:
+    def owner(self) -> Owner:
         lora = self.request.lora_request
-        return Adapter(lora.lora_int_id, lora.lora_path) if lora else None
+        adapter = Adapter(lora.lora_int_id, lora.lora_path) if lora else None
+        return Owner(self.context, self.current_keys(), self._origin(), adapter)
 
-    def origin(self) -> Origin | None:
+    def _origin(self) -> Origin | None:
         if not self._model.event_labels:
             return None
         request, lora = self.request, self.request.lora_request

@@ -1,69 +1,37 @@
-"""Builds RAM and the tiers' planners from the workers' handshake."""
+"""Builds RAM and the tiers' planners from the settings and the workers' handshake."""
 
-import math
 from collections.abc import Sequence
+from inspect import Parameter, signature
 
 from .. import storage
 from ..cache.budget import PoolPlan
-from ..cache.host_cache import HostCache, longest_request
+from ..cache.costs import Rate
+from ..cache.host_cache import HostCache
+from ..cache.manager import OffloadingManager
 from ..cache.ram import Ram
+from ..config import ConfigError, Settings
 from ..jobs import JobTable
 from ..observe.events import Announcer, Events
-from ..observe.metrics import Tally
 from ..spec import OffloadingSpec, find_policy
 from ..storage.format.grid import pack_chunks, span_chunks
 from ..storage.tier import Tier
 from ..tiering.link import TierLink, TierTraits
-from ..tiering.staging import Staging
+from ..tiering.prefetch import Patience, Prefetches
 from ..tiering.tasks import TierOrder
+from ..tiering.transit import transit_frames
+from ..tiering.writes import Writer
 from ..vllm.model import Model
+from .observer import Observer
+from .tiers import Tiers
+from .transfers import Transfers
+
+# Of lookup_timeout_s, for a prefill engine's writes. The rest is for reading what has come.
+_AWAITED_SHARE = 0.5
+_TRAFFIC_METHODS = ("lookup", "prepare_load", "complete_load", "prepare_store", "complete_store")
 
 
-def set_staging_aside(
-    spec: OffloadingSpec, model: Model, plan: PoolPlan, tiers: Sequence[Tier]
-) -> Staging | None:
-    """Only if some prompt can be too long for RAM."""
-    layout = model.layout
-    longest = longest_request(layout, plan.block_frames, plan.frame_count) * layout.chunk_tokens
-    # Pieces pass no manager, so they would get around a spec's own.
-    has_own_managers = type(spec).create_manager is not OffloadingSpec.create_manager
-    if not tiers or has_own_managers or model.max_tokens < longest + layout.chunk_tokens:
-        return None
-    span = math.lcm(*(span_chunks(layout, tier) for tier in tiers))
-    staging = Staging(layout, plan.block_frames, plan.frame_count, max(plan.frame_bytes), span)
-    return staging if staging.bays else None
-
-
-def open_ram(
-    spec: OffloadingSpec, plan: PoolPlan, frame_count: int, events: Events | None, on_device: int
-) -> Ram:
-    settings, frame_bytes = spec.settings, sum(plan.frame_bytes)
-    announcer = events and Announcer(events, "CPU")
-    cache = HostCache(
-        spec.layout,
-        plan.block_frames,
-        frame_count,
-        find_policy(settings.eviction_policy, settings.cache_policy_module_path),
-        store_threshold=settings.store_threshold,
-        history_chunks=settings.max_tracker_size,
-        quotas={name: size // frame_bytes for name, size in settings.tenant_quotas.items()},
-        on_removal=announcer.removed if announcer else None,
-    )
-    return Ram(
-        cache,
-        spec.create_manager,
-        retained_share=settings.max_retained_share,
-        on_stored=announcer.stored_blocks if announcer else None,
-        device_chunks=on_device,
-    )
-
-
-def link_tiers(
-    tiers: Sequence[Tier], model: Model, chunk_bytes: int, jobs: JobTable, tally: Tally
-) -> tuple[list[TierLink], list[TierOrder]]:
-    """The links, and the list that they put their orders in."""
-    outbox: list[TierOrder] = []
-    all_traits = [
+def traits_of(tiers: Sequence[Tier], model: Model, chunk_bytes: int) -> list[TierTraits]:
+    return [
         TierTraits(
             position,
             storage.label(position, tier),
@@ -78,4 +46,70 @@ def link_tiers(
         )
         for position, tier in enumerate(tiers)
     ]
-    return [TierLink(traits, jobs, tally, outbox) for traits in all_traits], outbox
+
+
+def open_ram(
+    spec: OffloadingSpec,
+    plan: PoolPlan,
+    tiers: Sequence[TierTraits],
+    events: Events | None,
+    device_chunks: int,
+) -> Ram:
+    settings, frame_bytes = spec.settings, sum(plan.frame_bytes)
+    announcer = events and Announcer(events, "CPU")
+    cache = HostCache(
+        spec.layout,
+        plan.block_frames,
+        plan.frame_count,
+        find_policy(settings.eviction_policy, settings.cache_policy_module_path),
+        transit_frames=transit_frames(spec.layout, plan.block_frames, plan.frame_count, tiers),
+        store_threshold=settings.store_threshold,
+        history_chunks=settings.max_tracker_size,
+        quotas={name: size // frame_bytes for name, size in settings.tenant_quotas.items()},
+        on_removal=announcer.removed if announcer else None,
+    )
+    ram = Ram(
+        cache,
+        spec.create_manager,
+        retained_share=settings.max_retained_share,
+        on_stored=announcer.stored_blocks if announcer else None,
+        device_chunks=device_chunks if settings.spill else 0,
+    )
+    for manager in ram.managers:
+        _check_signatures(manager)
+    return ram
+
+
+def _check_signatures(manager: OffloadingManager) -> None:
+    """At the start, and not with the first request."""
+    for name in _TRAFFIC_METHODS:
+        parameters = signature(getattr(manager, name)).parameters.values()
+        if not any(p.name == "purpose" or p.kind is Parameter.VAR_KEYWORD for p in parameters):
+            raise ConfigError(
+                f"{type(manager).__name__}.{name} must take the keyword argument `purpose`, and "
+                "pass it on to OffloadingManager's own method."
+            )
+
+
+def link_tiers(
+    all_traits: Sequence[TierTraits],
+    settings: Settings,
+    plan: PoolPlan,
+    ram: Ram,
+    jobs: JobTable,
+    transfers: Transfers,
+    observer: Observer,
+    prefill_rate: Rate,
+) -> tuple[Tiers, list[Writer]]:
+    outbox: list[TierOrder] = []
+    links = [TierLink(traits, jobs, observer.tally, outbox) for traits in all_traits]
+    events = observer.events.source
+    writers = [Writer(link, ram, events, plan.frame_bytes) for link in links if link.traits.writes]
+    patience = Patience(
+        prefill_rate if settings.load_or_recompute else None,
+        settings.tier_min_tokens if settings.load_or_recompute else 0,
+        settings.lookup_timeout_s * _AWAITED_SHARE,
+    )
+    readable = [link for link in links if link.traits.reads]
+    prefetches = Prefetches(readable, ram, sum(plan.frame_bytes), transfers.read, patience)
+    return Tiers(links, outbox, ram, prefetches, writers), writers

@@ -1,4 +1,4 @@
-"""vLLM waits for room for the first in its queue, even if that room will never come."""
+"""vLLM waits for blocks for the first in its queue, even if they will never be free."""
 
 from collections.abc import Collection
 
@@ -23,12 +23,12 @@ class Starvation:
         """When an idle device was first offered each request's load."""
         self._had_their_turn: set[Tracked] = set()
         self._stuck_since: dict[Tracked, tuple[int, float]] = {}
-        """Each one's progress, and the time, when an idle device first had no room for it."""
+        """Each one's progress, and the time, when an idle device first could not take it."""
 
     def load_never_fits(self, tracked: Tracked, now: float) -> bool:
         """Whether vLLM keeps refusing this request's load on an idle device.
 
-        A load must leave room for drafts, and for requests whose own load has failed, which may
+        A load must leave blocks for drafts, and for requests whose own load has failed, which may
         be behind it in the queue. Computing need not.
         """
         if not self._blocks.device_is_idle():
@@ -41,8 +41,10 @@ class Starvation:
 
         The first request in the queue may need those blocks, and vLLM would make all others wait
         behind it. So every second lookup of each request is deferred, which lets the next one try.
-        A request that an otherwise idle device has no room for is failed in the end.
+        A request that an otherwise idle device can't take is failed in the end.
         """
+        if not self._blocks.quarantined_blocks:
+            return False
         if self._blocks.device_is_idle() and self._is_starved(tracked, now):
             fail_waiting_request(tracked.request, _REASON)
             return True
@@ -54,6 +56,8 @@ class Starvation:
 
         vLLM does not look such a request up again, so `steps_aside` never sees it.
         """
+        if not self._blocks.quarantined_blocks:
+            return
         if any(tracked.request.status.name == "RUNNING" for tracked in requests):
             return
         for tracked in requests:

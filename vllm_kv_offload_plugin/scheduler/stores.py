@@ -1,20 +1,23 @@
-"""Follows running requests, and stores each chunk once its KV is final."""
+"""Follows running requests, and offers each chunk to RAM and the tiers once its KV is final."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
+from ..cache.context import Purpose
 from ..cache.groups import Kind
-from ..cache.host_cache import Sighting
 from ..cache.keys import Keys
-from ..vllm.blocks import backed_tail
+from ..cache.ram import Ram
+from ..tiering.request import Stretch
 from ..vllm.model import Model
 from ..vllm.protocols import Block, DeviceCache
+from .backups import Backups
 from .phases import Phase
 from .requests import Tracked
 from .resume_points import ResumePoints
 from .spills import Spills
-from .store_jobs import StoreJobs
+from .stretches import Stretches
 from .timetable import Timetable
+from .transfers import Piece, Transfers
 
 # A store costs the scheduler much the same for one block as for many.
 _ANSWER_BATCH_TOKENS = 256
@@ -31,8 +34,12 @@ class _Progress:
     keys: Keys
     leased: int
     """How many of `keys` the cache has been shown."""
+    ram_limit: int
     limit: int
+    """The tiers take more than RAM holds."""
     stored: int = 0
+    at_points: list[Block] = field(default_factory=list)
+    """The device's blocks with its resume points."""
 
 
 class Stores:
@@ -40,33 +47,47 @@ class Stores:
         self,
         model: Model,
         device: DeviceCache,
-        points: ResumePoints,
-        jobs: StoreJobs,
-        spills: Spills | None,
+        ram: Ram,
+        transfers: Transfers,
+        spills: Spills,
+        backups: Backups | None,
     ) -> None:
-        self._model, self._device, self._points, self._jobs = model, device, points, jobs
-        self._spills = spills
+        self._model, self._pool, self._ram = model, device.block_pool, ram
+        self._transfers, self._spills, self._backups = transfers, spills, backups
+        self._stretches = Stretches(model, device)
+        self._points = None
+        if any(group.is_sparse for group in model.layout.groups):
+            self._points = ResumePoints(model, device, ram, has_tiers=backups is not None)
         self._size = model.layout.chunk_tokens
-        groups = list(zip(model.layout.groups, model.vllm_group_ids, strict=True))
-        self._dense = [(group, group_id) for group, group_id in groups if not group.is_sparse]
-        self._sparse = [(group, group_id) for group, group_id in groups if group.is_sparse]
         self._progress: dict[Tracked, _Progress] = {}
         self._due = Timetable(model.step_tokens)
         self._batch_tokens = _answer_batch_tokens(model)
 
-    def limit(self, tracked: Tracked, sighting: Sighting) -> int:
-        """How many of the request's chunks may be stored."""
+    def _own_limit(self, tracked: Tracked) -> int:
+        """How many chunks the request lets be kept."""
         tokens = tracked.max_offload_tokens
         if self._model.prompt_only:
             tokens = min(tokens, tracked.request.num_prompt_tokens)
-        return min(tokens // self._size, sighting.admitted)
+        return tokens // self._size
 
-    def begin(self, tracked: Tracked, sighting: Sighting) -> None:
+    def _limit(self, tracked: Tracked) -> int:
+        admitted = self._ram.admitted(tracked.current_keys(), tracked.context)
+        return int(min(self._own_limit(tracked), admitted))
+
+    def looked_up(self, tracked: Tracked, hit: range) -> None:
+        """The request may start in this step, and then loads these tokens."""
+        if self._points:
+            self._points.choose(tracked, self._limit(tracked), hit)
+
+    def begin(self, tracked: Tracked) -> None:
         """The request got its blocks."""
         keys = tracked.current_keys()
-        progress = _Progress(keys, len(keys), self.limit(tracked, sighting))
-        self._progress[tracked] = progress
-        if progress.limit:
+        admitted = self._ram.touch(keys, tracked.context).admitted
+        limit = ram_limit = min(self._own_limit(tracked), admitted)
+        if self._backups and admitted == self._ram.capacity_chunks:
+            limit = self._limit(tracked)
+        progress = self._progress[tracked] = _Progress(keys, len(keys), ram_limit, limit)
+        if limit:
             self._due.set(tracked, self._next_due(tracked, progress))
 
     def end(self, tracked: Tracked) -> None:
@@ -75,17 +96,26 @@ class Stores:
 
     def end_all(self) -> None:
         self._due.clear()
+        self._progress.clear()
 
     def finish(self, tracked: Tracked, has_blocks: bool) -> int:
-        """Store what a finished request's last steps added. Returns its stored chunks."""
+        """Store what a finished request's last steps added. Returns the chunks offered to RAM."""
         # Until it has run, its count of computed tokens includes those still being loaded.
-        may_store = has_blocks and tracked.phase is Phase.RUNNING and tracked in self._due
-        if may_store and not self._model.states_lag:
+        has_blocks &= tracked.phase is Phase.RUNNING
+        is_final = has_blocks and not self._model.states_lag
+        if is_final and tracked in self._due:
             self._advance(tracked, scheduled=0)
-        progress = self._progress.pop(tracked, None)
-        if self._spills and progress and has_blocks and tracked.phase is Phase.RUNNING:
-            self._spills.finished(tracked, progress.limit)
-        return min(progress.stored, tracked.current_keys().count) if progress else 0
+        if self._points:
+            self._points.forget(tracked)
+        if (progress := self._progress.pop(tracked, None)) is None:
+            return 0
+        limit = min(progress.ram_limit, self._own_limit(tracked))
+        stored = min(progress.stored, self._own_limit(tracked), tracked.current_keys().count)
+        if self._backups and has_blocks:
+            self._backups.add(tracked, stored, [stored], is_final)
+        if has_blocks:
+            self._spills.finished(tracked, limit, progress.at_points)
+        return min(stored, limit)
 
     def plan_step(self, scheduled: Mapping[str, int]) -> None:
         for tracked, tokens in self._due.reached(scheduled):
@@ -97,7 +127,7 @@ class Stores:
         tokens = (progress.stored + 1) * size
         if self._batch_tokens < 2 * size or tokens <= request.num_prompt_tokens:
             return tokens
-        pool = self._device.block_pool
+        pool = self._pool
         if pool.get_num_free_blocks() < _TIGHT_SHARE * pool.num_gpu_blocks:
             return tokens
         # Before the end, since an in-process engine sends a last store only with its next call.
@@ -122,14 +152,16 @@ class Stores:
         if keys is not progress.keys and not self._follows_new_keys(progress, keys):
             self.end(tracked)
             return
-        if self._spills and self._spills.must_store_now(tracked, progress.limit):
-            progress.stored = 0
+        # Its limit falls if its adapter or media turn out to be in doubt.
+        progress.limit = min(progress.limit, tracked.max_offload_tokens // self._size)
+        start = progress.stored
+        if self._spills.must_store_now(tracked, progress.ram_limit):
+            start = 0
         stop = min(final // self._size, keys.count, progress.limit)
-        if stop <= progress.stored:
+        if stop <= start:
             return
-        if not (self._spills and self._spills.leaves_to_device(tracked)):
-            self._plan(tracked, progress.stored, stop)
-        if self._sparse:
+        self._offer(tracked, progress, start, stop)
+        if self._points:
             self._points.ask_for_state(tracked, computed + scheduled)
         progress.stored = stop
         if stop == progress.limit:
@@ -144,19 +176,32 @@ class Stores:
         progress.keys = keys
         return is_same
 
-    def _plan(self, tracked: Tracked, start: int, stop: int) -> None:
-        tables = self._device.coordinator.get_blocks(tracked.context.req_id)
-        for group, group_id in self._dense:
-            first, end = (chunk * self._size // group.block_tokens for chunk in (start, stop))
-            sources: Sequence[Block] = tables[group_id][first:end]
-            if self._model.has_gaps:
-                sources = backed_tail(sources)
-            self._jobs.plan(tracked, group.index, end, sources, lasting=True)
-        for point, lasting in self._points.take_reached(tracked, stop) if self._sparse else ():
-            for group, group_id in self._sparse:
-                sources = self._points.sources(tracked, group, group_id, tables[group_id], point)
-                end = point * self._size // group.block_tokens
-                self._jobs.plan(tracked, group.index, end, backed_tail(sources), lasting)
+    def _offer(self, tracked: Tracked, progress: _Progress, start: int, stop: int) -> None:
+        end = min(stop, progress.ram_limit)
+        if start < end and not self._ram.spilling.leaves_to_device(tracked.context):
+            self._store(tracked, self._stretches.attention(tracked, start, end))
+        points = self._points.take_reached(tracked, stop) if self._points else {}
+        for point in filter(points.get, points):
+            stretches = self._stretches.at_point(tracked, point)
+            self._store(tracked, stretches)
+            progress.at_points += [block for own in stretches for block in own.on_device]
+        if self._points and progress.stored < end and self._points.is_past_prompt(tracked, end):
+            self._store(tracked, self._stretches.at_point(tracked, end), lasting=False)
+        if self._backups:
+            prompt = min(tracked.request.num_prompt_tokens // self._size, progress.limit)
+            if progress.stored < prompt <= stop or stop == progress.limit:
+                self._backups.add(tracked, stop, [*points, stop])
+            elif points:
+                self._backups.add(tracked, stop, points)
+
+    def _store(self, tracked: Tracked, stretches: list[Stretch], lasting: bool = True) -> None:
+        owner, allocator = tracked.owner(), self._ram.slots
+        for stretch in stretches:
+            blocks = range(stretch.blocks.stop - len(stretch.on_device), stretch.blocks.stop)
+            for slots in allocator.to_fill(
+                owner.keys, stretch.group.index, blocks, owner.context, Purpose.DEVICE, lasting
+            ):
+                self._transfers.store(owner, [Piece(slots, stretch.part(slots.blocks).on_device)])
 
 
 def _answer_batch_tokens(model: Model) -> int:

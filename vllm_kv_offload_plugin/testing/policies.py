@@ -12,8 +12,8 @@ from ..cache.groups import Kind, KVGroup, KVLayout
 from ..cache.host_cache import HostCache
 from ..cache.keys import Keys
 from ..cache.policies.base import Policy
-from ..cache.replay import Replay
 from ..cache.tree import Run
+from .replay import Replay
 
 _FRAMES = 40
 

@@ -5,6 +5,7 @@ Any process may evict a record, and none says so. So what was announced is check
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import islice
 
 from ..cache.keys import Keys
@@ -12,7 +13,7 @@ from ..cache.ram import Ram
 from ..observe.events import Announcer, Origin
 from ..storage.format.grid import record_blocks_of
 from ..storage.work import Adapter, Part, RecordName
-from .link import TierJob, TierLink
+from .link import Ended, TierLink
 from .tasks import Audit
 
 # Beyond this many, the oldest are announced as removed, and forgotten.
@@ -79,11 +80,15 @@ class Auditor:
         owner = first[0][1][0]
         self._asked = {chunk: (name, n) for chunk, (other, name, n) in first if other == owner}
         names = list(dict.fromkeys(name for name, _ in self._asked.values()))
-        job = _AuditJob(self._tier, self, names)
-        self._tier.send(job, Keys(), owner and Adapter(*owner), Audit(names))
+        adapter = owner and Adapter(*owner)
+        self._tier.send(Keys(), adapter, Audit(names), partial(self._answered, names))
 
-    def answered(self, missing: dict[RecordName, int]) -> None:
-        """`missing` has the chunk from which the tier lacks each name."""
+    def _answered(self, names: list[RecordName], ended: Ended) -> None:
+        found = [
+            item for d in ended.details if ended.success for item in d.progress.missing.items()
+        ]
+        # The chunk from which the tier lacks each name. The lowest of the ranks' comes last.
+        missing = {names[n]: end for n, end in sorted(found, reverse=True)}
         asked, self._asked = self._asked, {}
         for chunk in asked:
             self._records[chunk] = self._records.pop(chunk)
@@ -99,16 +104,3 @@ class Auditor:
             keys[chunk[0]].append(chunk[1])
         for group, removed in keys.items():
             self._announcer.removed(group, removed)
-
-
-class _AuditJob(TierJob):
-    def __init__(self, tier: TierLink, auditor: Auditor, names: list[RecordName]) -> None:
-        super().__init__(tier)
-        self._auditor = auditor
-        self._names = names
-
-    def finish(self, success: bool) -> None:
-        self.tier.ended(self, success, None)
-        missing = [item for d in self.details if success for item in d.progress.missing.items()]
-        # The lowest of the ranks' answers comes last, and so counts.
-        self._auditor.answered({self._names[n]: end for n, end in sorted(missing, reverse=True)})

@@ -1,28 +1,54 @@
-"""What the tiers' planners know of a request."""
+"""What the choosers of transfers know of a request."""
 
-from typing import Protocol
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
 
 from ..cache.context import ReqContext
+from ..cache.groups import KVGroup
 from ..cache.keys import Keys
+from ..observe.breakdown import Breakdown
 from ..observe.events import Origin
 from ..storage.work import Adapter
 
 
+class Owner(NamedTuple):
+    """The request whose KV a transfer moves. This may outlive it."""
+
+    context: ReqContext
+    keys: Keys
+    origin: Origin | None
+    adapter: Adapter | None
+
+
+class Stretch(NamedTuple):
+    """Consecutive blocks of one group of a request."""
+
+    group: KVGroup
+    blocks: range
+    on_device: Sequence[Any] = ()
+    """The device's blocks for them, or for as many of the last as it has."""
+    extent: range = range(0)
+    """For a tier: all the blocks that are cut into records together."""
+    tier: int = 0
+    """For a read: the position of the first tier to try."""
+
+    def part(self, blocks: range) -> "Stretch":
+        first = self.blocks.stop - len(self.on_device)
+        on_device = self.on_device[max(blocks.start - first, 0) : max(blocks.stop - first, 0)]
+        return Stretch(self.group, blocks, on_device, self.extent, self.tier)
+
+
 class TierRequest(Protocol):
     context: ReqContext
+    breakdown: Breakdown
     awaits_prefill: bool
     """Whether another engine has just computed its prompt, and may still be writing it."""
-
-    @property
-    def adapter(self) -> Adapter | None: ...
 
     @property
     def length(self) -> int:
         """Its tokens so far."""
 
-    def current_keys(self) -> Keys: ...
-
-    def origin(self) -> Origin | None: ...
+    def owner(self) -> Owner: ...
 
     def device_hit(self) -> int:
         """The tokens that the device's own cache has for it now."""

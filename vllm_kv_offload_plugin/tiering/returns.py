@@ -2,14 +2,12 @@
 
 import heapq
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import count
 
 from ..cache.context import ReqContext
-from ..cache.keys import Keys
-from ..observe.events import Origin
-from ..storage.work import Adapter
-from .request import TierRequest
+from ..observe.breakdown import Breakdown
+from .request import Owner, TierRequest
 
 # The fetch starts when this share of the pause has passed, since a hint is only about right.
 _FETCHED_AT = 0.7
@@ -22,19 +20,15 @@ class _Return:
     """Stands in for a conversation's next request, which will begin with all of the last one."""
 
     context: ReqContext
-    adapter: Adapter | None
+    last: Owner
     length: int
-    keys: Keys
-    source: Origin | None
     localities: set[str | None]
     overdue_at: float
+    breakdown: Breakdown = field(default_factory=Breakdown)
     awaits_prefill: bool = False
 
-    def current_keys(self) -> Keys:
-        return self.keys
-
-    def origin(self) -> Origin | None:
-        return self.source
+    def owner(self) -> Owner:
+        return self.last
 
     def device_hit(self) -> int:
         return 0
@@ -55,26 +49,26 @@ class Returns:
 
     def add(self, request: TierRequest, in_s: float, now: float) -> bool:
         """Returns False if too many are remembered already."""
-        keys = request.current_keys()
-        if len(self._heap) >= _MOST_RETURNS or self._chunks + len(keys) > _MOST_CHUNKS:
+        owner = request.owner()
+        if len(self._heap) >= _MOST_RETURNS or self._chunks + len(owner.keys) > _MOST_CHUNKS:
             return False
+        # Client input of any size must not be kept for as long as a client likes.
+        context = replace(request.context, kv_transfer_params={}, kv_hints=None)
         entry = _Return(
-            replace(request.context),
-            request.adapter,
+            context,
+            owner._replace(context=context),
             request.length,
-            keys,
-            request.origin(),
             set(filter(request.may_load_from, self._localities)),
             now + 2 * in_s,
         )
         heapq.heappush(self._heap, (now + in_s * _FETCHED_AT, next(self._serial), entry))
-        self._chunks += len(keys)
+        self._chunks += len(owner.keys)
         return True
 
     def take_due(self, now: float) -> Iterator[TierRequest]:
         while self._heap and self._heap[0][0] <= now:
             entry = heapq.heappop(self._heap)[2]
-            self._chunks -= len(entry.keys)
+            self._chunks -= len(entry.last.keys)
             if now < entry.overdue_at:  # An idle engine takes no steps, so it may be long past.
                 yield entry
 

@@ -1,6 +1,7 @@
-"""Keeps prefixes in RAM for a time, at a client's request."""
+"""Acts on what clients say of the future: to keep a prefix, or when a conversation returns."""
 
 import heapq
+import math
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from itertools import count
@@ -11,6 +12,8 @@ from .host_cache import HostCache
 from .keys import Keys
 
 _MOST_PATHS = 10_000
+# The sooner a conversation is due the more it is worth, which a client must not push without end.
+_SOONEST_S = 1.0
 
 
 class _Path(NamedTuple):
@@ -26,8 +29,8 @@ class _Retention:
     paths: list[_Path] = field(default_factory=list)
 
 
-class Retentions:
-    """Each is a lease that outlives its request, so no policy can evict it."""
+class Hints:
+    """A retention is a lease that outlives its request, so no policy can evict it."""
 
     def __init__(self, cache: HostCache, share: float) -> None:
         self._cache = cache
@@ -38,6 +41,17 @@ class Retentions:
         self._paths = 0
         self.frames = 0
         """A prefix that several retain counts for each of them."""
+
+    def foresee(self, context: ReqContext, returns_in_s: float) -> None:
+        """Take a running request's word on when its conversation returns. Infinity is never."""
+        cache = self._cache
+        if not (lease := cache.lease_of(context)) or not (branch := lease.own_branch()):
+            return
+        if returns_in_s < math.inf:
+            cache.index.policy.expected(branch, max(returns_in_s, _SOONEST_S), cache.now)
+        else:
+            for run in branch:
+                run.is_finished = True
 
     def retain(self, name: Hashable, keys: Keys, chunks: int, ttl_s: float) -> bool:
         """Add a prefix to a retention, and extend its life. Returns False if it does not fit."""
@@ -82,7 +96,7 @@ class Retentions:
             if retention := self._by_name.get(name):
                 self.release(name) if retention.expires_at <= now else self._schedule(name)
 
-    def clear(self) -> None:
+    def release_all(self) -> None:
         for name in list(self._by_name):
             self.release(name)
 

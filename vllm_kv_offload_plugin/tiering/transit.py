@@ -1,0 +1,40 @@
+"""How much of the pool is kept for slots in transit, and the pieces that pass through them."""
+
+from collections.abc import Sequence
+
+from ..cache.groups import Kind, KVGroup, KVLayout
+from ..cache.host_cache import frames_to_resume
+from .link import TierTraits
+from .request import Stretch
+
+# This much costs under half a point of hits, and carries several steps of prefill at once.
+_SHARE = 1 / 64
+
+
+def transit_frames(
+    layout: KVLayout, block_frames: Sequence[int], total: int, tiers: Sequence[TierTraits]
+) -> int:
+    """At least a record for each tier. 0 if the pool is too small to spare that."""
+    records = [
+        max(_record_blocks(layout, g, tier) * block_frames[g.index] for g in layout.groups)
+        for tier in tiers
+    ]
+    frames = max(int(total * _SHARE), len(tiers) * max(records)) if tiers else 0
+    return frames if total - frames >= max(frames, frames_to_resume(layout, block_frames, 1)) else 0
+
+
+def _record_blocks(layout: KVLayout, group: KVGroup, tier: TierTraits) -> int:
+    """The fewest blocks that can be moved alone."""
+    if group.kind is Kind.MAMBA:
+        return 1
+    return layout.chunk_blocks(group) * (tier.span if group.is_sparse else 1)
+
+
+def first_piece(layout: KVLayout, stretch: Stretch, tier: TierTraits, most_blocks: int) -> range:
+    """It ends where a record does, and where a pack does if that is not too long."""
+    group, blocks = stretch.group, stretch.blocks
+    unit = _record_blocks(layout, group, tier)
+    if not group.is_sparse and unit * tier.pack_chunks <= most_blocks:
+        unit *= tier.pack_chunks
+    step = max(most_blocks // unit, 1) * unit
+    return range(blocks.start, min(blocks.start - blocks.start % unit + step, blocks.stop))
