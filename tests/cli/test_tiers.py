@@ -184,6 +184,26 @@ def test_prune_takes_a_unit_or_a_plain_count_of_bytes(cli, folder, bound, kept):
     assert cli("prune", root, "--max-bytes", bound)[0]["kept_records"] == kept
 
 
+@pytest.mark.slow
+def test_each_checkpoint_of_a_model_has_its_own_id(cli, folder, tmp_path):
+    import torch
+    from safetensors.torch import save_file
+
+    from vllm_kv_offload_plugin.worker.identity import Engine, Identity
+
+    root, tier = folder
+    model, keys = torch.nn.Linear(64, 64), []
+    for _ in range(2):
+        model.weight.data.neg_()
+        save_file(model.state_dict(), tmp_path / "model.safetensors")
+        namespace = Identity(Engine("chat", {}, [], (str(tmp_path), None), lambda: [model]), 0)()
+        keys.append(namespace.model[:8] + os.urandom(24))
+        tier.write([Record(keys[-1], record.seal(keys[-1], buffers(100)), time.time_ns())])
+    assert {row["model_id"] for row in cli("ls", root)} == {key[:8].hex() for key in keys}
+    cli("prune", root, "--model", keys[0][:8].hex())
+    assert tier.contains(keys) == [False, True]
+
+
 def test_looking_changes_nothing(cli, folder, tmp_path):
     def state():
         return {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}

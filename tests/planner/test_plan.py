@@ -88,7 +88,10 @@ def test_a_trace_as_people_save_it(plan, content):
     ("row", "message"),
     [
         ("{", "not JSON"),
-        ("[]", "one JSON object"),
+        ("[", "no array around them"),
+        ("7", "one JSON object"),
+        ('{"timestamp": 1', "at column 17"),
+        (line(1, [1], kv_groups=[FULL | {"kind": "CHUNKED_LOCAL"}]), "over no tokens"),
         ('{"timestamp": 1}', "input_length is missing"),
         (line(-1, [1]), "timestamp must be a number"),
         (line(1, [None]), "hash_ids must be a list"),

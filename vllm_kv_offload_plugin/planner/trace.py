@@ -12,6 +12,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..cache.groups import Kind
 from ..cache.sizes import KVSizes
 from ..errors import UsageError
 
@@ -90,8 +91,9 @@ def read_trace(path: Path, block_tokens: int | None, time_unit: str = "ms") -> T
     prefixes: dict[tuple[int, int | str], int] = {}
     for number, line in _lines(path):
         try:
-            row = json.loads(line)
-            if not isinstance(row, dict):
+            if line.startswith("["):
+                raise ValueError("expected one JSON object on each line, with no array around them")
+            if not isinstance(row := json.loads(line), dict):
                 raise ValueError("expected one JSON object on each line")
             recorded = int(_number(row, "block_tokens")) if "block_tokens" in row else None
             block_tokens = block_tokens or recorded or DEFAULT_BLOCK_TOKENS
@@ -99,16 +101,14 @@ def read_trace(path: Path, block_tokens: int | None, time_unit: str = "ms") -> T
                 raise ValueError(f"it has blocks of {recorded} tokens, not {block_tokens}")
             requests.append(_request(row, block_tokens, TIME_UNITS[time_unit], prefixes))
             if "kv_groups" in row:  # The latest start's count.
-                sizes = KVSizes.from_json(row["kv_groups"])
-                if max(sizes.block_bytes) > _LARGEST_BLOCK_BYTES:
-                    raise ValueError("kv_groups has a block of more than 1 TiB")
+                sizes = _sizes(row["kv_groups"])
         except json.JSONDecodeError as error:
             lacks_end = error.pos == len(line) or not line.endswith("}")
             if requests and line.startswith("{") and not line.endswith("\n") and lacks_end:
                 cut_line = number
                 break
             raise UsageError(
-                f"{path}, line {number}: not JSON ({error.msg} at column {error.colno}). "
+                f"{path}, line {number}: not JSON ({error.msg} at column {error.pos + 1}). "
                 "Each line must be one JSON object."
             ) from None
         except (ValueError, RecursionError) as error:
@@ -155,6 +155,15 @@ def _number(row: dict[str, Any], name: str) -> float:
             f"{name} must be a number from {least} to {most:.0e}, and not {str(row[name])[:40]!r}"
         )
     return value
+
+
+def _sizes(groups: Any) -> KVSizes:
+    sizes = KVSizes.from_json(groups)
+    if max(sizes.block_bytes) > _LARGEST_BLOCK_BYTES:
+        raise ValueError("kv_groups has a block of more than 1 TiB")
+    if any(g.kind is Kind.CHUNKED_LOCAL and not g.span_tokens for g in sizes.layout.groups):
+        raise ValueError("kv_groups has local attention over no tokens")
+    return sizes
 
 
 def _is_id(value: Any) -> bool:
