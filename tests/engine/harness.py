@@ -58,6 +58,13 @@ class Overwriter:
     def schedules_ahead(self):
         return self.vllm_config.scheduler_config.async_scheduling
 
+    def negate_values(self):
+        """As a trainer's own extension would: no hook of vLLM's fires."""
+        for name, layer in self.model_runner.get_model().named_modules():
+            if name.endswith("qkv_proj") and "vision" not in name:
+                layer = getattr(layer, "base_layer", layer)
+                layer.weight.data[-layer.num_kv_heads * layer.head_size :].neg_()
+
     def change_one_weight(self):
         name = "model.layers.0.self_attn.qkv_proj.weight"
         self.model_runner.get_model().get_parameter(name).data[-1, 7] += 1

@@ -46,7 +46,9 @@ def test_disk_serves_the_other_replica(served, own, other):
 
 def test_replicas_that_hold_half_of_the_experts_each_share_the_disk(models, tmp_path):
     config = transfer_config(
-        secondary_tiers=[{"type": "fs", "root_dir": str(tmp_path)}], allow_explain=True
+        secondary_tiers=[{"type": "fs", "root_dir": str(tmp_path)}],
+        allow_explain=True,
+        weights_are_fixed=True,
     )
     args = {"data_parallel_size": 2, "api_server_count": 1, "enable_expert_parallel": True}
     with server(models / "moe", config, tmp_path / "log", **args) as served:

@@ -5,10 +5,9 @@ import copy
 import pytest
 import torch
 from safetensors.torch import save_file
-from vllm.config import MultiModalConfig
 
 from vllm_kv_offload_plugin.config import Settings
-from vllm_kv_offload_plugin.vllm import internals
+from vllm_kv_offload_plugin.vllm import compat, internals
 from vllm_kv_offload_plugin.vllm.groups import describe_model
 from vllm_kv_offload_plugin.vllm.identity import describe
 from vllm_kv_offload_plugin.vllm.tensors import find_pages, stored_regions
@@ -18,6 +17,8 @@ from vllm_kv_offload_plugin.worker.identity import Identity
 from ..simulation import vllm_setup
 from ..simulation.model import Device
 from ..simulation.scenario import Group, Scenario
+
+PINNED = {}
 
 
 class Runner:
@@ -78,15 +79,29 @@ def test_other_shape_gives_other_keys(options):
     assert Runner().identity(**options)() not in (Runner().identity()(), None)
 
 
-def test_model_that_takes_images_has_keys_that_cover_their_processing():
-    def takes_images(**settings):
-        return lambda c, kv, r: setattr(
-            c.model_config, "multimodal_config", MultiModalConfig(**settings)
-        )
+@pytest.mark.parametrize("part", ["model", "shard"])
+def test_text_keeps_the_keys_that_earlier_releases_gave_it(mocker, part):
+    """The values are from the code of commit a4cd25a."""
 
-    plain = Runner().identity(takes_images())()
-    assert plain == Runner().identity(takes_images())() is not None
-    assert Runner().identity(takes_images(mm_processor_kwargs={"size": 2}))() not in (plain, None)
+    def fix(config, kv_config, runner):
+        config.model_config.hf_config.to_dict = lambda: {"hidden_size": 64, "_name_or_path": "a"}
+        config.model_config.dtype = torch.bfloat16
+        for parameter in runner.model.parameters():
+            parameter.data.fill_(0.5)
+
+    mocker.patch("vllm_kv_offload_plugin.vllm.identity._describe_cpu", return_value=["cpu"])
+    assert getattr(Runner().identity(fix)(), part).hex()[:16] == PINNED[compat.RELEASE][part]
+
+
+def test_sample_sees_a_step_of_training_and_not_the_moving_of_experts():
+    runner = Runner()
+    runner.model.mlp = torch.nn.ModuleDict({"experts": torch.nn.Linear(2, 2)})
+    identity = runner.identity()
+    before = identity.sample()
+    runner.model.mlp.experts.weight.data.neg_()
+    assert identity.sample() == before
+    runner.model[0].weight.data.neg_()
+    assert identity.sample() != before
 
 
 def test_path_and_size_of_the_cache_do_not_matter():

@@ -1,4 +1,4 @@
-"""Describes all in vLLM's config that shapes the KV bytes. A change here changes stored keys."""
+"""Describes a worker's config, device and pages. A change here changes stored keys."""
 
 import os
 import platform
@@ -6,40 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from vllm.config import ModelConfig, VllmConfig
+from vllm.config import VllmConfig
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from ..handlers.pages import DevicePages
-from ..messages import MediaSettings
-from ..worker.identity import Engine, as_text, digest
-from . import compat, internals
+from ..worker.identity import Engine
+from . import compat, description, internals
 from .model import Model
-
-# Parts of a model's config that say where it came from, and not what it computes.
-_ORIGIN_KEYS = {"_name_or_path", "name_or_path", "_commit_hash", "transformers_version"}
-_CACHE_SETTINGS = (
-    "cache_dtype",
-    "mamba_cache_dtype",
-    "mamba_ssm_cache_dtype",
-    "kv_cache_dtype_skip_layers",
-    "kv_sharing_fast_prefill",
-    *(["sliding_window_cache_dtype"] if compat.RELEASE >= "0.36" else []),
-)
-_MEDIA_SETTINGS = (
-    "media_io_kwargs",
-    "mm_processor_kwargs",
-    "mm_encoder_attn_backend",
-    "mm_encoder_attn_dtype",
-    "video_pruning_rate",
-    "video_pruning_method",
-)
-_PARALLEL_SETTINGS = (
-    "tensor_parallel_size",
-    "pipeline_parallel_size",
-    "decode_context_parallel_size",
-    "prefill_context_parallel_size",
-    "cp_kv_cache_interleave_size",
-)
 
 
 def describe(
@@ -69,18 +42,6 @@ def describe(
     )
 
 
-def describe_adapters(config: VllmConfig) -> object:
-    return config.lora_config.target_modules
-
-
-def describe_media(config: VllmConfig) -> MediaSettings:
-    if (media := config.model_config.multimodal_config) is None:
-        return MediaSettings()
-    return MediaSettings(
-        media.mm_hasher_algorithm, digest([getattr(media, n) for n in _MEDIA_SETTINGS])
-    )
-
-
 def label(config: VllmConfig, tp: str) -> str:
     name, stages = config.model_config.served_model_name, config.parallel_config
     return f"{name} (vLLM {compat.RELEASE}, {tp}, PP {stages.pipeline_parallel_size})"
@@ -99,39 +60,14 @@ def describe_settings(
     pages: DevicePages,
     has_tp: bool = True,
 ) -> dict[str, Any]:
-    speculative, device = vllm_config.speculative_config, pages.device
-    parallel = [name for name in _PARALLEL_SETTINGS if has_tp or name != "tensor_parallel_size"]
-    draft = speculative and speculative.draft_model_config
-    multimodal = vllm_config.model_config.multimodal_config
-    return {
-        "vllm": compat.RELEASE,
-        "model": _describe_model(vllm_config.model_config),
-        "draft": draft and [speculative.method, _describe_model(draft)],
-        "multimodal": multimodal and [getattr(multimodal, name) for name in _MEDIA_SETTINGS],
-        "cache": [getattr(vllm_config.cache_config, name, None) for name in _CACHE_SETTINGS],
-        "parallel": [getattr(vllm_config.parallel_config, name) for name in parallel],
+    device = pages.device
+    return description.of_all_kv(vllm_config, any_tp=not has_tp) | {
         "layout": kv_cache_config.kv_cache_layout,
         "groups": [(g.kind.name, g.block_tokens, g.span_tokens) for g in model.layout.groups],
         "device": _describe_cpu()
         if device.type == "cpu"
         else [device.type, bool(torch.version.hip)],
     }
-
-
-def _describe_model(config: ModelConfig) -> list[Any]:
-    settings = _without_origin(config.hf_config.to_dict())
-    # Only with these does the longest length choose the RoPE frequencies.
-    scales_by_length = any(
-        kind in as_text(settings) for kind in ('"longrope"', '"su"', '"dynamic"')
-    )
-    length = config.max_model_len if scales_by_length else None
-    return [settings, config.dtype, config.quantization, config.disable_sliding_window, length]
-
-
-def _without_origin(value: Any) -> Any:
-    if not isinstance(value, dict):
-        return value
-    return {str(k): _without_origin(v) for k, v in value.items() if k not in _ORIGIN_KEYS}
 
 
 def _describe_cpu() -> list[Any]:

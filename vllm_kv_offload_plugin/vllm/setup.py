@@ -18,7 +18,7 @@ from ..worker.adapters import AdapterDigests
 from ..worker.half import WorkerHalf
 from ..worker.identity import Identity
 from ..worker.startup import Sources, Storage, start_worker
-from . import identity, internals, peers
+from . import description, identity, internals, peers
 from .canonical import canonical_slices
 from .model import Model
 from .reuse import why_layers_forbid_reuse
@@ -87,7 +87,7 @@ def build_worker(
     sources = Sources(
         Identity(identity.describe(config, kv_cache_config, model, pages, regions), place.rank),
         _find_adapters(config),
-        identity.describe_media(config),
+        description.of_media(config),
         _SHORTEST_EXPECTED_UPDATE_S if config.weight_transfer_config else _SHORTEST_UPDATE_S,
     )
     return start_worker(spec, pages, place, storage, sources, clock)
@@ -97,4 +97,4 @@ def _find_adapters(config: VllmConfig) -> AdapterDigests | None:
     if config.lora_config is None:
         return None
     source = internals.RunnerAdapters(internals.find_model_runner())
-    return AdapterDigests(source, identity.describe_adapters(config))
+    return AdapterDigests(source, description.of_adapters(config))
