@@ -52,6 +52,17 @@ class CheckWeights(NamedTuple):
     """Whether the tier orders from this step on are for the weights that are found."""
 
 
+class FoundWeights(NamedTuple):
+    """One worker's answer."""
+
+    rank: int
+    fingerprint: Namespace | None
+    has_changed: bool
+    """Since the last check that renamed."""
+    outdated_media: frozenset[str]
+    """The ids of the items for which vLLM still has what earlier weights encoded."""
+
+
 class RenameRecords(NamedTuple):
     """Ends a check that renames, where there are several ranks."""
 

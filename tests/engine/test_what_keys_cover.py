@@ -134,3 +134,14 @@ def test_images_are_known_by_content_over_restarts(model, tmp_path):
     (moved / "processor_config.json").write_text(json.dumps(settings))
     with start(moved) as llm:
         assert look(llm, 1) == (look(llm, 1, **COLD)[0], 192)
+
+
+def test_image_that_earlier_weights_encoded_is_not_offloaded(llm):
+    def loaded():
+        return [look(llm, 1)[1] for _ in range(2)]
+
+    assert loaded() == [0, 288]
+    llm.llm.collective_rpc("negate_values")
+    assert loaded() == [0, 192]
+    llm.llm.llm_engine.reset_encoder_cache()
+    assert loaded() == [192, 288]

@@ -10,7 +10,7 @@ from enum import IntEnum
 
 from ..jobs import Job, JobTable
 from ..logs import logger
-from ..messages import BASE_WEIGHTS, Check, CheckWeights, Handshake, RenameRecords
+from ..messages import BASE_WEIGHTS, Check, CheckWeights, FoundWeights, Handshake, RenameRecords
 from ..vllm.internals import ResetCounter
 from ..vllm.protocols import DeviceCache
 from .adapters import AdapterContents
@@ -51,6 +51,7 @@ class Fingerprints:
         self._is_empty = True
         self._has_computed = False
         self._awaited: _WeightsJob | None = None
+        self._latest: _WeightsJob | None = None
 
     @property
     def may_use_tiers(self) -> bool:
@@ -71,12 +72,23 @@ class Fingerprints:
         waits = self._weights_may_change and self._awaits_weights(now)
         if tracked.request.lora_request:
             waits |= self._adapters.must_wait(tracked, now, self._timeout_s, self._requeue)
+        if tracked.request.mm_features and self._latest and not waits:
+            return self._awaits_media(tracked, self._latest, now)
         return waits
+
+    def _awaits_media(self, tracked: Tracked, job: "_WeightsJob", now: float) -> bool:
+        if not job.is_done and now < job.deadline:
+            return True
+        for item in tracked.request.mm_features:
+            if not job.is_done or item.identifier in job.outdated_media:
+                tracked.stop_offloading_at(item.mm_position.offset)
+        return False
 
     def _awaits_weights(self, now: float) -> bool:
         if self._due:
             job = _WeightsJob(self._jobs, now + self._timeout_s, self._checks, self._is_empty)
             self._checks.append(CheckWeights(job.id, self._due is _Due.EVERY_BYTE, self._is_empty))
+            self._latest = job
             # An empty RAM has nothing to doubt, and the workers hold back the tiers' orders.
             self._awaited = None if self._is_empty else job
             self._last_due, self._due = self._due, _Due.NOTHING
@@ -139,10 +151,13 @@ class _WeightsJob:
     def __init__(self, jobs: JobTable, deadline: float, checks: list[Check], renames: bool) -> None:
         self.id, self.deadline = jobs.add(self._finish), deadline
         self.is_done = self.found_change = False
+        self.outdated_media: frozenset[str] = frozenset()
         self._checks, self._renames = checks, renames
 
     def _finish(self, job: Job) -> None:
-        by_rank = sorted((report.detail for report in job.reports), key=lambda detail: detail[0])
-        self.is_done, self.found_change = True, any(has_changed for *_, has_changed in by_rank)
-        if self._renames and len(by_rank) > 1:
-            self._checks.append(RenameRecords(self.id, [found for _, found, _ in by_rank]))
+        found: list[FoundWeights] = [report.detail for report in job.reports]
+        found.sort(key=lambda own: own.rank)
+        self.is_done, self.found_change = True, any(own.has_changed for own in found)
+        self.outdated_media = frozenset().union(*(own.outdated_media for own in found))
+        if self._renames and len(found) > 1:
+            self._checks.append(RenameRecords(self.id, [own.fingerprint for own in found]))

@@ -31,6 +31,12 @@ def models_of(runner: Any) -> list[Any]:
     return [runner.get_model(), *([] if draft is None else [draft])]
 
 
+def encoded_media(runner: Any) -> set[str]:
+    """The ids of the items whose encoder output the runner has cached."""
+    cache = getattr(runner, "encoder_cache", None)
+    return set() if cache is None else set(cache.encoder_outputs)
+
+
 class RunnerAdapters:
     """The LoRA adapters in a model runner's host memory."""
 

@@ -1,6 +1,7 @@
 """Reads vLLM's config, and builds each half from it."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -88,6 +89,7 @@ def build_worker(
         Identity(identity.describe(config, kv_cache_config, model, pages, regions), place.rank),
         _find_adapters(config),
         description.of_media(config),
+        partial(internals.encoded_media, internals.find_model_runner()),
         _SHORTEST_EXPECTED_UPDATE_S if config.weight_transfer_config else _SHORTEST_UPDATE_S,
     )
     return start_worker(spec, pages, place, storage, sources, clock)

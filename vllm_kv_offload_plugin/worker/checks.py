@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from ..jobs import JobEnd, Report
 from ..logs import logger
-from ..messages import BASE_WEIGHTS, Check, CheckAdapter, CheckWeights
+from ..messages import BASE_WEIGHTS, Check, CheckAdapter, CheckWeights, FoundWeights
 from .adapters import AdapterDigests
 from .identity import Identity
 from .ranks import Peers
@@ -14,13 +14,17 @@ from .tiers import TierWorker
 class Weights:
     """What is known of the weights in this worker's memory."""
 
-    def __init__(self, identity: Identity, peers: Peers) -> None:
+    def __init__(
+        self, identity: Identity, encoded_media: Callable[[], set[str]], peers: Peers
+    ) -> None:
         """Every worker makes one at the same time."""
         self._identity, self._rank = identity, peers.rank
         self._has_all_experts = len(peers.gather_experts(None)) == 1
         self._sample: bytes | None = identity.sample()
         self.fingerprint = identity()
         self.has_changed = False
+        self._encoded_media = encoded_media
+        self.outdated_media: frozenset[str] = frozenset()
 
     def look(self, at_every_byte: bool) -> None:
         sample = self._identity.sample()
@@ -28,7 +32,11 @@ class Weights:
             return
         before, self._sample = self.fingerprint, sample
         self.fingerprint = self._identity() if self._has_all_experts else None
-        self.has_changed |= self.fingerprint is None or self.fingerprint != before
+        encoded = frozenset(self._encoded_media())  # A plain reset leaves these.
+        if self.fingerprint is None or self.fingerprint != before:
+            self.has_changed, self.outdated_media = True, encoded
+        else:
+            self.outdated_media &= encoded
         if before and not self._has_all_experts and self._rank == 0:
             logger.warning(
                 "No KV tier is used from now on, and each reset empties RAM: other replicas hold "
@@ -82,7 +90,9 @@ class Checks:
         assert weights is not None
         weights.look(check.reads_every_byte)
         self._has_paused = False
-        detail = self._peers.rank, weights.fingerprint, weights.has_changed
+        detail = FoundWeights(
+            self._peers.rank, weights.fingerprint, weights.has_changed, weights.outdated_media
+        )
         if check.renames:
             weights.has_changed = False
             if self._tiers:

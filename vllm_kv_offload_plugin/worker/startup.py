@@ -38,6 +38,7 @@ class Sources(NamedTuple):
     identity: Identity
     adapters: AdapterDigests | None
     media: MediaSettings
+    encoded_media: Callable[[], set[str]]
     shortest_update_s: float
 
 
@@ -58,7 +59,7 @@ def start_worker(
     handler = open_proven_handler(spec.create_handler, pages, pool) if pool else None
     tiers, chunk_bytes = None, 0
     may_change = not settings.weights_are_fixed
-    weights = Weights(sources.identity, peers) if may_change else None
+    weights = Weights(sources.identity, sources.encoded_media, peers) if may_change else None
     if storage:
         fingerprint = weights.fingerprint if weights else sources.identity()
         naming, chunk_bytes = _name_records(storage, fingerprint, layout, pages, pool, peers)
