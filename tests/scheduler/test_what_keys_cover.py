@@ -3,9 +3,13 @@
 The simulator's model fails any request that reads the KV of other weights or another adapter.
 """
 
+from types import SimpleNamespace
+
 import pytest
 from vllm.lora.request import LoRARequest
 from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
+
+from vllm_kv_offload_plugin.scheduler.content_hashes import ContentHashes, NamedMedia
 
 from ..simulation.scenario import TRANSFER_TIMEOUT_S
 from ..simulation.scripts import ask, image
@@ -159,3 +163,27 @@ def test_only_the_text_before_an_unknown_image_leaves_the_device(vision):
     images = [image("known", 1, at=3), image("unknown", None), image("after", 2, at=30)]
     assert [vision.serve(ask(50), images=images) for _ in range(2)] == [0, 16]
     assert from_tier(vision, ask(50), images=images) == 16
+
+
+def test_image_in_a_sessions_later_input_is_not_known_by_its_id(vision):
+    script = ask(50)
+    request = vision.submit("session", script, new_input=script.tokens[:50])
+    tracked = vision.halves[0]._requests["session"]
+    request.mm_features.append(image("upload", 1))
+    keys = list(tracked.current_keys())
+    assert keys[:2] == request.block_hashes[:2]
+    assert not set(keys[2:]) & set(request.block_hashes)
+    assert tracked.max_offload_tokens == 18
+    vision.abort("session")
+
+
+def test_keys_of_adapters_and_media_stay_as_they_are_stored():
+    request = SimpleNamespace(
+        block_hashes=[bytes(16)] * 3,
+        all_token_ids=list(range(13)),
+        cache_salt="salt",
+        resumable=False,
+        prompt_embeds=None,
+    )
+    hashes = ContentHashes(b"adapter", [NamedMedia(b"image", 6, 9)], 4, 1).of(request)
+    assert hashes[-1].hex() == "6ac620cb0fcd30386cadff8d242e0044"

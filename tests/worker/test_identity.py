@@ -18,7 +18,11 @@ from ..simulation import vllm_setup
 from ..simulation.model import Device
 from ..simulation.scenario import Group, Scenario
 
-PINNED = {}
+PINNED = {
+    "0.34": {"model": "68c7b82ae90f72ce", "shard": "29bbce36de332c02"},
+    "0.35": {"model": "745ce87f7f1986ce", "shard": "29bbce36de332c02"},
+    "0.36": {"model": "bd5f194abcf66247", "shard": "29bbce36de332c02"},
+}
 
 
 class Runner:
@@ -148,7 +152,7 @@ def test_checkpoint_sample_does_not_depend_on_sharding(tmp_path):
 
 def test_accelerator_hash_sees_flipped_bits_signs_and_order(mocker):
     mocker.patch.object(weights, "_SLICE_BYTES", 64)
-    multipliers = weights.random_multipliers()
+    multipliers = weights.random_multipliers(64)
     data = torch.randint(256, (202,), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
     variants = [data, data ^ 0x80, data.roll(4), torch.cat([data[64:128], data[:64], data[128:]])]
     for position in range(len(data)):

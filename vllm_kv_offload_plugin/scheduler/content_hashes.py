@@ -5,7 +5,9 @@ A change here changes stored keys.
 
 import hashlib
 import struct
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 from ..vllm.protocols import Request
@@ -24,6 +26,8 @@ class ContentHashes:
         self, adapter: bytes, media: Sequence[NamedMedia], hash_tokens: int, lookahead: int
     ) -> None:
         self._adapter, self._media = adapter, media
+        self._starts = [item.start for item in media]
+        self._reaches = list(accumulate((item.stop for item in media), max))  # Items may overlap.
         self._size, self._lookahead = hash_tokens, lookahead
         self._hashes: list[bytes] = []
         self._last_of_vllm: list[bytes] = []
@@ -49,8 +53,10 @@ class ContentHashes:
             tokens = struct.pack(f"<{len(ids)}q", *ids)
         parent = self._hashes[-1] if number else ascii(request.cache_salt or "").encode()
         parts = [b"%d" % start, parent, self._adapter, tokens]
-        for item in self._media:
-            if item.start < stop and item.stop > start:
+        for item in self._media[
+            bisect_right(self._reaches, start) : bisect_left(self._starts, stop)
+        ]:
+            if item.stop > start:
                 parts.append(b"%d %d %s" % (item.start, item.stop, item.content))
         framed = b"".join([b"%d:%s" % (len(part), part) for part in parts])
         return hashlib.sha256(framed).digest()[: len(theirs)]

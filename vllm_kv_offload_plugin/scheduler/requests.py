@@ -1,5 +1,6 @@
 """What the scheduler half knows of a request as such."""
 
+import secrets
 from collections.abc import Sequence
 
 from ..cache.context import ReqContext
@@ -25,6 +26,7 @@ class Tracked:
         "_content_hashes",
         "_device",
         "_hashes_in_chunk",
+        "_items",
         "_keys",
         "_media",
         "_model",
@@ -64,6 +66,7 @@ class Tracked:
         self._hashes_in_chunk = model.layout.chunk_tokens // model.hash_tokens
         self._adapter: bytes | None = None if request.lora_request else b""
         """The digest of its adapter's content. None while that is unknown."""
+        self._items = len(request.mm_features)
         self._media: Sequence[NamedMedia] = ()
         self._content_hashes: ContentHashes | None = None
 
@@ -90,6 +93,16 @@ class Tracked:
                 self._adapter or b"", self._media, self._model.hash_tokens, lookahead
             )
 
+    def _bar_later_media(self) -> None:
+        """A session's further inputs pass no hook. Random names make sure that nothing hits."""
+        places = [item.mm_position for item in self.request.mm_features[self._items :]]
+        self._items += len(places)
+        self.stop_offloading_at(places[0].offset)
+        later = [
+            NamedMedia(secrets.token_bytes(), at.offset, at.offset + at.length) for at in places
+        ]
+        self.name_media([*self._media, *later])
+
     def stop_offloading_at(self, token: int) -> None:
         """No KV that depends on this token may leave the device."""
         tokens = max(token - self._device.block_pool.num_hash_lookahead_tokens, 0)
@@ -102,6 +115,8 @@ class Tracked:
 
     def hashes(self) -> Sequence[bytes]:
         """vLLM's prefix hashes, with content in the place of an adapter's or an image's name."""
+        if self.request.resumable and len(self.request.mm_features) > self._items:
+            self._bar_later_media()
         own = self._content_hashes
         return own.of(self.request) if own else self.request.block_hashes
 

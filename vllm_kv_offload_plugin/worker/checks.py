@@ -65,11 +65,14 @@ class Checks:
         """No `weights` if they are fixed. An update takes at least `shortest_update_s`."""
         self._weights, self._adapters, self._tiers, self._peers = weights, adapters, tiers, peers
         self._shortest_update_s, self._clock = shortest_update_s, clock
-        self._step_ended_at, self._has_paused = clock(), False
+        self._idle_since: float | None = clock()
+        self._has_paused = False
         self._changed: list[int] = []
 
     def start_step(self) -> None:
-        self._has_paused |= self._clock() - self._step_ended_at >= self._shortest_update_s
+        if self._idle_since is not None:
+            self._has_paused |= self._clock() - self._idle_since >= self._shortest_update_s
+        self._idle_since = None
 
     def run(self, checks: Sequence[Check]) -> list[Report]:
         """Before the step's orders for tiers."""
@@ -110,5 +113,6 @@ class Checks:
     def end_step(self) -> list[int]:
         """Returns what has changed unannounced."""
         changed, self._changed = self._changed, []
-        self._step_ended_at = self._clock()
+        if self._idle_since is None:  # Or else this is a poll between two steps.
+            self._idle_since = self._clock()
         return changed + self._adapters.take_changed() if self._adapters else changed

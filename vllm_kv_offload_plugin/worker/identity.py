@@ -39,7 +39,7 @@ class Identity:
         started = time.perf_counter()
         try:
             weights = self._digest_weights()
-        except (OSError, ValueError, KeyError, RuntimeError) as error:
+        except Exception as error:  # A kernel's own kind of tensor may raise anything.
             logger.warning(
                 "No KV tier is used, and each reset empties RAM: the weights can't be read: %r",
                 error,
@@ -58,7 +58,7 @@ class Identity:
             found = [named for model in self._engine.models() for named in model.named_parameters()]
             # Load balancing moves experts about, with no change to what they compute.
             return sample_tensors(tensor for name, tensor in found if ".experts." not in name)
-        except RuntimeError:
+        except Exception:  # Then every byte can't be read either, which is reported.
             return b""
 
     def _digest_weights(self) -> bytes:

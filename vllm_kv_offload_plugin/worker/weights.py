@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable
+from functools import cache
 
 import numpy as np
 import torch
@@ -25,7 +26,7 @@ def digest_tensors(tensors: Iterable[tuple[str, torch.Tensor]]) -> bytes:
             digest.update(xxhash.xxh3_128_digest(data.numpy().data))
         else:
             if data.device not in multipliers:
-                multipliers[data.device] = random_multipliers().to(data.device)
+                multipliers[data.device] = random_multipliers(_SLICE_BYTES).to(data.device)
             digest.update(weighted_sums(data, multipliers[data.device]))
     return digest.digest()
 
@@ -53,9 +54,10 @@ def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().permute(order).reshape(-1).contiguous().view(torch.uint8)
 
 
-def random_multipliers() -> torch.Tensor:
+@cache
+def random_multipliers(slice_bytes: int) -> torch.Tensor:
     """Odd, and the same on every host and with every version of torch."""
-    noise = hashlib.shake_128(b"kv-offload").digest(2 * _SLICE_BYTES)
+    noise = hashlib.shake_128(b"kv-offload").digest(2 * slice_bytes)
     return torch.from_numpy(np.frombuffer(noise, dtype="<i8") | 1)
 
 
