@@ -60,6 +60,8 @@ def run_seed(seed):
         if not world.s.calm:
             for _ in range(1 + bool(world.s.tiers)):
                 _read_back(world, rng)
+            if world.trainer.random() < 0.25:
+                _run_training(world, world.trainer)
     assert not world.reached["unloadable hit"], "a promised hit could not be loaded"
     world.reached["rejected draft"] += world.model.rejected_drafts
     world.reached["tokens loaded"] += sum(world.hits.values())
@@ -94,6 +96,20 @@ def _read_back(world, rng):
     for number, script in enumerate(list(world.scripts.values())):
         said = script.tokens[: script.prompt_length + rng.choice([0, script.output_tokens])]
         world.submit(f"again {number}", Script(said, 1, script.identity), max_offload_tokens=0)
+    finish(world)
+
+
+def _run_training(world, rng):
+    """Rounds of the same prompts, each cut short by an update while its KV is still moving."""
+    scripts = rng.sample(list(world.scripts.values()), min(len(world.scripts), 2))
+    for turn in range(3):
+        for script, identity in zip(scripts, (_ADAPTERS[0], 0), strict=False):
+            prompt = script.tokens[: script.prompt_length]
+            world.submit(f"round {turn} {identity}", Script(prompt, 2, identity))
+        for _ in range(rng.randint(3, 25)):
+            world.step(force=True)
+        if world.reset(running=True, new_weights=False):
+            _train(world)
     finish(world)
 
 
