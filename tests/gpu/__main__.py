@@ -20,8 +20,8 @@ import torch
 
 from vllm_kv_offload_plugin.admin.bench import TYPICAL_MODELS
 from vllm_kv_offload_plugin.handlers.benchmark import CopyBench
-from vllm_kv_offload_plugin.handlers.cuda import CudaHandler
-from vllm_kv_offload_plugin.handlers.driver import open_driver
+from vllm_kv_offload_plugin.handlers.cuda.driver import open_driver
+from vllm_kv_offload_plugin.handlers.cuda.handler import CudaHandler
 
 from .devices import IS_REAL, any_gpu
 

@@ -6,7 +6,7 @@ Each enforces what its vendor's reference asks of the caller.
 import ctypes
 import inspect
 
-from vllm_kv_offload_plugin.handlers.driver import AmdDriver, NvidiaDriver
+from vllm_kv_offload_plugin.handlers.cuda.driver import AmdDriver, NvidiaDriver
 
 RELEASES = ("CUDA 13.0", "CUDA 12.8", "CUDA 12.4", "ROCm 7.1", "ROCm 6.4")
 _ERRORS = {1: "INVALID_VALUE", 2: "OUT_OF_MEMORY", 801: "NOT_SUPPORTED"}

@@ -13,7 +13,7 @@ from unittest.mock import patch
 import torch
 from triton.runtime.interpreter import InterpretedFunction
 
-from vllm_kv_offload_plugin.handlers import cuda, gather_kernel
+from vllm_kv_offload_plugin.handlers.cuda import gather_kernel, handler
 
 from .simulated_driver import RELEASES, Library
 
@@ -62,7 +62,7 @@ class SimulatedGpu:
         )
         with ExitStack() as stack:
             stack.enter_context(
-                patch.multiple(cuda, runtime=runtime, open_driver=self.library.open_driver)
+                patch.multiple(handler, runtime=runtime, open_driver=self.library.open_driver)
             )
             stack.enter_context(patch.object(gather_kernel, "gather", self))
             yield self

@@ -1,7 +1,7 @@
 """Gives an engine on the CPU the CUDA handler, on a simulated GPU whose copies take their time."""
 
 from vllm_kv_offload_plugin import OffloadingSpec
-from vllm_kv_offload_plugin.handlers.cuda import CudaHandler
+from vllm_kv_offload_plugin.handlers.cuda.handler import CudaHandler
 
 from .simulated_gpu import SimulatedGpu
 

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 
-from vllm_kv_offload_plugin.handlers.cuda import CudaHandler
+from vllm_kv_offload_plugin.handlers.cuda.handler import CudaHandler
 from vllm_kv_offload_plugin.handlers.handler import Copy
 from vllm_kv_offload_plugin.handlers.host import HostHandler
 from vllm_kv_offload_plugin.handlers.plain import TorchHandler

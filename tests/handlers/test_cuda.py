@@ -7,11 +7,12 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from vllm_kv_offload_plugin.handlers import gather_kernel, handler_class_for
+from vllm_kv_offload_plugin.handlers import handler_class_for
 from vllm_kv_offload_plugin.handlers import pool as host_pool
 from vllm_kv_offload_plugin.handlers.background import BackgroundPinning
-from vllm_kv_offload_plugin.handlers.cuda import CudaHandler
-from vllm_kv_offload_plugin.handlers.driver import AmdDriver
+from vllm_kv_offload_plugin.handlers.cuda import gather_kernel
+from vllm_kv_offload_plugin.handlers.cuda.driver import AmdDriver
+from vllm_kv_offload_plugin.handlers.cuda.handler import CudaHandler
 from vllm_kv_offload_plugin.handlers.handler import Copy
 from vllm_kv_offload_plugin.handlers.placement import Placement
 from vllm_kv_offload_plugin.handlers.plain import TorchHandler

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import triton
 
-from vllm_kv_offload_plugin.handlers import driver
+from vllm_kv_offload_plugin.handlers.cuda import driver
 
 from ..gpu.simulated_driver import RELEASES
 from ..gpu.simulated_gpu import SimulatedGpu

@@ -14,7 +14,7 @@ def handler_class_for(device: "torch.device") -> type[TransferHandler]:
 
         return HostHandler
     if device.type == "cuda":
-        from .cuda import CudaHandler
+        from .cuda.handler import CudaHandler
 
         return CudaHandler
     from .plain import TorchHandler

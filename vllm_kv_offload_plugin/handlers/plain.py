@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 
 import torch
 
-from .driver import open_driver
+from .cuda.driver import open_driver
 from .handler import Copy
 from .lanes import LaneHandler
 from .pages import DevicePages

@@ -7,8 +7,8 @@ import torch
 import triton
 import triton.language as tl
 
+from ..pieces import Pieces
 from .driver import Driver
-from .pieces import Pieces
 
 WORD_BYTES = 8
 # About a dozen multiprocessors fill PCIe 5 on an H100. More would only slow the model.

@@ -5,11 +5,11 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from ..logs import logger
-from ..sizes import format_size
+from ...logs import logger
+from ...sizes import format_size
+from ..pieces import PieceMap, Pieces
+from ..pool import HostPool
 from .gather_kernel import WORD_BYTES
-from .pieces import PieceMap, Pieces
-from .pool import HostPool
 
 # The driver's cost for each piece matters only below this. On an H100 it does up to 24 KiB.
 _LARGE_PIECE_BYTES = 256 << 10

@@ -16,7 +16,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from .pieces import Pieces
+from ..pieces import Pieces
 
 # These constants have the same values in both vendors' headers.
 _PORTABLE_AND_MAPPED = 3

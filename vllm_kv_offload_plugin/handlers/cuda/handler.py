@@ -5,15 +5,15 @@ from contextlib import ExitStack, contextmanager
 
 from torch import cuda as runtime
 
-from ..logs import logger
-from ..sizes import format_size
+from ...logs import logger
+from ...sizes import format_size
+from ..handler import Copy
+from ..lanes import LaneHandler
+from ..pages import DevicePages
+from ..pieces import PieceMap, Pieces
+from ..pool import HostPool
 from .driver import DriverError, open_driver
 from .gather_kernel import Gatherer
-from .handler import Copy
-from .lanes import LaneHandler
-from .pages import DevicePages
-from .pieces import PieceMap, Pieces
-from .pool import HostPool
 from .trial import choose_gathered_groups
 
 
