@@ -12,6 +12,7 @@ from tests.engine.harness import engine, transfer_config
 BLOCK_TOKENS = 32
 _HEAD_SIZE = 32
 ONE_LAYER_BLOCK_BYTES = 2 * BLOCK_TOKENS * _HEAD_SIZE * 4  # Keys and values, in float32.
+BUILT_IN = {"kv_connector": "OffloadingConnector", "kv_role": "kv_both"}
 
 
 def use_cpu_platform() -> None:
@@ -25,13 +26,13 @@ def built_in(**settings: Any) -> dict[str, Any]:
     """The config of vLLM's own connector."""
     name = "HostTieringSpec" if "secondary_tiers" in settings else "HostCPUSpec"
     spec = {"spec_module_path": "torch_cpu_platform.builtin_specs", "spec_name": name}
-    return transfer_config(**spec, **settings) | {"kv_connector": "OffloadingConnector"}
+    return transfer_config(**spec, **settings) | BUILT_IN
 
 
 def lazy(**settings: Any) -> dict[str, Any]:
     """The config of vLLM's other connector. It moves no bytes here, so its tokens are wrong."""
     where = {"kv_connector": "WithoutCopies", "kv_connector_module_path": "benchmarks.lazy"}
-    return transfer_config(**{"lazy_offload": True} | settings) | where
+    return transfer_config(**{"lazy_offload": True} | settings) | BUILT_IN | where
 
 
 def both(**settings: Any) -> dict[str, dict[str, Any]]:

@@ -20,7 +20,6 @@ from .spec import find_spec
 from .storage import create_tiers
 from .vllm import events, internals, setup, stats
 from .vllm.groups import describe_model
-from .vllm.layout import preferred_layout
 from .vllm.protocols import Request, Step
 from .worker.half import WorkerHalf
 
@@ -62,17 +61,16 @@ class KVOffloadConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         return super().kv_cache_access(kv_transfer_config)
 
     @classmethod
-    def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> str | None:
-        settings = Settings.parse(vllm_config.kv_transfer_config.kv_connector_extra_config)
-        return preferred_layout(vllm_config, settings)
-
-    @classmethod
     def only_restores_canonical_kv(cls, kv_transfer_config: KVTransferConfig) -> bool:
         return Settings.parse(kv_transfer_config.kv_connector_extra_config).canonical_kv
 
     @property
     def requires_kv_delivery(self) -> bool:
         return False
+
+    @property
+    def has_unordered_loads(self) -> bool:
+        return False  # Every handler starts a copy after the device's work so far.
 
     @property
     def supports_transfer_polling(self) -> bool:

@@ -55,6 +55,12 @@ class Overwriter:
 
         return get_kv_transfer_group().get_handshake_metadata().handler
 
+    def bytes_through_the_driver(self):
+        """With `tests.gpu.spec`."""
+        from ..gpu.spec import SimulatedGpuSpec
+
+        return SimulatedGpuSpec.gpu.copied_bytes
+
     def schedules_ahead(self):
         return self.vllm_config.scheduler_config.async_scheduling
 
@@ -92,7 +98,7 @@ def last_usable(length, block_tokens):
 def transfer_config(**settings):
     return {
         "kv_connector": "KVOffloadConnector",
-        "kv_role": "kv_both",
+        "kv_role": "kv_producer",
         "kv_connector_extra_config": {"cpu_bytes_to_use": "128MiB", **settings},
     }
 

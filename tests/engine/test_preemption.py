@@ -17,6 +17,7 @@ def test_no_wrong_answer_under_preemption(models, kind, handler):
     config = ON_GPU if handler == "CudaHandler" else None
     with engine(models / kind, config, kv_cache_memory_bytes=2 << 20, max_model_len=512) as llm:
         assert llm.llm.collective_rpc("handler_name") == [handler]
+        before = llm.llm.collective_rpc("bytes_through_the_driver")[0] if config else 0
         cold = [llm.cold(tokens, 70) for tokens in prompts]
         for _ in range(3):
             llm.wipe_device()
@@ -25,3 +26,8 @@ def test_no_wrong_answer_under_preemption(models, kind, handler):
         assert llm.metric("vllm:external_prefix_cache_hits") >= 2 * 5 * 256
         llm.wipe_device()  # Fails if a block is still pinned.
         assert llm.ask(prompts[0], 70) == (cold[0], 256)
+        if config:  # Every byte went through the driver, so no other handler had a part in it.
+            llm.wipe_device()
+            stored, loaded = (llm.metric(f"vllm:kv_offload_{w}_bytes") for w in ("store", "load"))
+            assert stored and loaded
+            assert llm.llm.collective_rpc("bytes_through_the_driver") == [before + stored + loaded]

@@ -6,7 +6,7 @@ from functools import partial
 from itertools import count
 from statistics import median
 
-from benchmarks.engines import both, engine_process, use_cpu_platform
+from benchmarks.engines import BUILT_IN, both, engine_process, use_cpu_platform
 from benchmarks.report import take_turns
 
 from ..engine.harness import prompt, transfer_config
@@ -48,7 +48,7 @@ def handler_name(engine):
 def compare(model):
     configs, args = both(**_SETTINGS), _GPU_ARGS if IS_REAL else _CPU_ARGS
     if IS_REAL:
-        configs["vLLM"] = transfer_config(**_SETTINGS) | {"kv_connector": "OffloadingConnector"}
+        configs["vLLM"] = transfer_config(**_SETTINGS) | BUILT_IN
     else:
         use_cpu_platform()
         configs["ours"] = transfer_config(**_SETTINGS, **spec.SETTINGS)

@@ -10,6 +10,7 @@ from vllm_kv_offload_plugin.handlers.cuda.driver import AmdDriver, NvidiaDriver
 
 RELEASES = ("CUDA 13.0", "CUDA 12.8", "CUDA 12.4", "ROCm 7.1", "ROCm 6.4")
 _ERRORS = {1: "INVALID_VALUE", 2: "OUT_OF_MEMORY", 801: "NOT_SUPPORTED"}
+_LARGEST_PIN = 2 << 30  # As on Linux 6.11 to 6.13.
 
 
 def _word(address):
@@ -66,7 +67,7 @@ class Library:
     def _amd(self):
         def batch(targets, sources, sizes, count, attrs, firsts, attr_count, failed, stream):
             self._gpu.require(self._release == "ROCm 7.1", "the batch call is a stub")
-            self._gpu.require(count <= 8192 and not attr_count, "a batch that faults")
+            self._gpu.require(not attr_count, "attributes, which fault")
             _word(failed).value = 0
             return self._batch(targets, sources, sizes, count, stream)
 
@@ -100,6 +101,8 @@ class Library:
         gpu.require(flags == 3, "not portable, or not mapped for kernels")
         overlaps = any(a < address + size and address < a + n for a, n in gpu.pinned.copy().items())
         gpu.require(address % 4096 == 0 and not overlaps, "a page would be registered twice")
+        if size > _LARGEST_PIN:
+            return 1
         if sum(gpu.pinned.values()) + size > gpu.pin_limit:
             return 2
         gpu.pinned[address] = size
@@ -138,5 +141,6 @@ class Library:
         return self._gpu.copy([(target, source, size)], stream, self._gpu.call_s)
 
     def _batch(self, targets, sources, sizes, count, stream):
+        self._gpu.require(count <= 8192, "a batch so long that it faults")
         columns = [(ctypes.c_uint64 * count).from_address(a) for a in (targets, sources, sizes)]
         return self._gpu.copy(list(zip(*columns, strict=True)), stream, self._gpu.batch_piece_s)

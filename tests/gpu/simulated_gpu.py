@@ -11,6 +11,7 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
+from triton import knobs
 from triton.runtime.interpreter import InterpretedFunction
 
 from vllm_kv_offload_plugin.handlers.cuda import gather_kernel, handler
@@ -47,7 +48,10 @@ class SimulatedGpu:
         self.batch_piece_s, self.call_s, self.copy_rate, self.kernel_rate = 1e-7, 2e-6, 52e9, 44e9
         self.calls, self.launches, self.violations = [], [], []
         """How many pieces each call to the driver, and each launch of the kernel, has copied."""
+        self.copied_bytes = 0
+        """By the driver and the kernel, without the kernel's tables."""
         self._captured = None
+        self._is_compiled = False
         self._kernel = InterpretedFunction(gather_kernel.gather.fn)
 
     @contextmanager
@@ -110,6 +114,7 @@ class SimulatedGpu:
         self.require_context()
         self.require(handle, "the legacy default stream")
         self.calls.append(len(pieces))
+        self.copied_bytes += sum(piece[2] for piece in pieces)
         self._enqueue_copies(pieces, self.streams[handle])
         self.streams[handle].seconds += sum(piece_s + p[2] / self.copy_rate for p in pieces)
         return self.copy_status
@@ -149,13 +154,18 @@ class SimulatedGpu:
         """Stands in for the kernel, which reads its table only when its turn comes."""
 
         def launch(table, count, **constants):
+            was_compiled, self._is_compiled = self._is_compiled, True
+            if not was_compiled and (hook := knobs.runtime.jit_post_compile_hook):
+                hook()
             stream = self.thread.stream
             self.launches.append(count)
 
             def run():
                 pieces = [(to, from_, 8 * words) for to, from_, words in table[:count].tolist()]
                 self._require_pinned(pieces)
-                stream.seconds += sum(piece[2] for piece in pieces) / self.kernel_rate
+                size = sum(piece[2] for piece in pieces)
+                self.copied_bytes += size - table[:count].nbytes
+                stream.seconds += size / self.kernel_rate
                 if self.interprets_kernel:
                     self._kernel[grid](table, count, **constants)
                     return

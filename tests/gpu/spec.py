@@ -9,16 +9,19 @@ SETTINGS = {"spec_name": "SimulatedGpuSpec", "spec_module_path": __name__}
 
 
 class SimulatedGpuSpec(OffloadingSpec):
+    gpu = None
+    """This process's."""
+
     def create_handler(self, pages, pool):
-        self._gpu = SimulatedGpu()
-        self._installation = self._gpu.installed()
+        SimulatedGpuSpec.gpu = SimulatedGpu()
+        self._installation = self.gpu.installed()
         self._installation.__enter__()  # For the life of the worker.
         handler = CudaHandler(pages, pool)
-        self._gpu.longest_delay_s = self.settings.spec_options.get("longest_delay_s", 0)
+        self.gpu.longest_delay_s = self.settings.spec_options.get("longest_delay_s", 0)
         poll = handler.poll
 
         def poll_unless_a_rule_was_broken():
-            assert not self._gpu.violations, self._gpu.violations
+            assert not self.gpu.violations, self.gpu.violations
             return poll()
 
         handler.poll = poll_unless_a_rule_was_broken

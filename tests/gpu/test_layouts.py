@@ -31,7 +31,9 @@ def test_every_byte_of_a_page_comes_back(gpu, case):
     raw, groups, pages, pool = open_cache(case, gpu.device)
     torch.manual_seed(0)
     raw[: len(raw) // 8 * 8].view(torch.int64).random_(-(1 << 63), None)
-    open_proven_handler(CudaHandler, pages, pool).shutdown()
+    proven = open_proven_handler(CudaHandler, pages, pool)
+    proven.shutdown()
+    assert type(proven) is CudaHandler
     for handler_class in HANDLERS:
         handler = handler_class(pages, pool)
         for index, group in enumerate(groups):

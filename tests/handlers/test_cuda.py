@@ -11,9 +11,9 @@ from vllm_kv_offload_plugin.handlers import handler_class_for
 from vllm_kv_offload_plugin.handlers import pool as host_pool
 from vllm_kv_offload_plugin.handlers.background import BackgroundPinning
 from vllm_kv_offload_plugin.handlers.cuda import gather_kernel
-from vllm_kv_offload_plugin.handlers.cuda.driver import AmdDriver
 from vllm_kv_offload_plugin.handlers.cuda.handler import CudaHandler
 from vllm_kv_offload_plugin.handlers.handler import Copy
+from vllm_kv_offload_plugin.handlers.pages import DevicePages
 from vllm_kv_offload_plugin.handlers.placement import Placement
 from vllm_kv_offload_plugin.handlers.plain import TorchHandler
 from vllm_kv_offload_plugin.handlers.proof import open_proven_handler
@@ -117,15 +117,42 @@ def test_loads_take_the_way_that_was_faster_at_start(
     assert gpu.launches == launches
 
 
-@on("CUDA 12.4", "ROCm 7.1")
-def test_job_beyond_one_launch_or_batch_is_split(gpu, open_handler, mocker):
+@on("CUDA 13.0", "CUDA 12.8", "ROCm 7.1")
+def test_no_batch_has_more_than_8192_pieces(gpu, open_handler):
+    layer = torch.arange(2 * 8200).view(-1, 1)
+    pool = host_pool.HostPool(8200, layer.itemsize, [1])
+    handler = open_handler(DevicePages([[layer]], len(layer), CPU), pool)
+    run(handler.store, handler, Copy(0, range(0, len(layer), 2), range(8200)))
+    assert gpu.calls == [8192, 8]
+    assert pool.frames.view(layer.dtype).equal(layer[::2])
+
+
+def test_pool_beyond_the_largest_pin_is_pinned(gpu, open_handler):
+    pages, _ = make_cache(large_pages, CPU)
+    pool = host_pool.HostPool(5 << 10, MIB, [1])  # Hardly any of it is ever claimed.
+    open_handler(pages, pool)
+    assert sum(size for at, size in gpu.pinned.items() if 0 <= at - pool.address < pool.size) == (
+        5 << 30
+    )
+
+
+def test_trial_is_hidden_from_the_watch_for_late_compilations(gpu, open_handler, mocker):
+    watch = mocker.Mock(side_effect=RuntimeError("a compilation during inference"))
+    mocker.patch.object(triton.knobs.runtime, "jit_post_compile_hook", watch)
+    handler = open_handler(*make_cache(layers_outermost, CPU))
+    run(handler.load, handler, Copy(0, [1, 5], [0, 2]))
+    assert (gpu.launches, watch.called) == ([6], False)
+    assert triton.knobs.runtime.jit_post_compile_hook is watch
+
+
+@on("CUDA 12.4")
+def test_job_beyond_one_launch_is_split(gpu, open_handler, mocker):
     mocker.patch.object(gather_kernel.Gatherer, "capacity", 4)
-    mocker.patch.object(AmdDriver, "_LONGEST_BATCH", 4)
     gpu.call_s = 1e-3
     pages, pool = make_cache(layers_outermost, CPU)
     handler = open_handler(pages, pool)
     run(handler.store, handler, Copy(0, [1, 5, 3], [0, 2, 4]))
-    assert (gpu.launches or gpu.calls) == [4, 4, 1]
+    assert gpu.launches == [4, 4, 1]
     assert pool.frames[[0, 2, 4]].equal(torch.cat(pages.regions[0], dim=1)[[1, 5, 3]])
 
 

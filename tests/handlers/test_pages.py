@@ -5,7 +5,7 @@ import torch
 
 from vllm_kv_offload_plugin.handlers import proof
 from vllm_kv_offload_plugin.handlers.host import HostHandler
-from vllm_kv_offload_plugin.handlers.pages import DevicePages, places_in_block, shown_regions
+from vllm_kv_offload_plugin.handlers.pages import DevicePages, places_in_block
 
 from ..layouts.caches import open_cache, piece_counts
 from ..layouts.fixture import CASES
@@ -22,7 +22,7 @@ def test_no_block_takes_more_pieces_than_in_vllms_connector(name):
 
 def test_proof_fails_if_the_regions_leave_out_a_pages_padding():
     _, _, pages, pool = open_cache(BY_NAME["deepseek-v4 fp8 tp1 block512"])
-    pages.regions = [shown_regions(pages, group) for group in range(len(pages.regions))]
+    pages.regions = [pages.shown_regions(group) for group in range(len(pages.regions))]
     pages.block_bytes = tuple(sum(r.shape[1] for r in group) for group in pages.regions)
     with pytest.raises(proof.ProofError, match="changed a block"):
         proof.open_proven_handler(HostHandler, pages, pool)
@@ -33,7 +33,7 @@ def test_shown_bytes_are_found_among_a_blocks_bytes(name):
     raw, _, pages, _ = open_cache(BY_NAME[name])
     raw.random_()
     for group, regions in enumerate(pages.regions):
-        block, shown = torch.cat([region[1] for region in regions]), shown_regions(pages, group)
+        block, shown = torch.cat([region[1] for region in regions]), pages.shown_regions(group)
         places = places_in_block(pages, group, shown)
         assert torch.cat([block[p.start : p.stop] for p in places]).equal(
             torch.cat([region[1] for region in shown])

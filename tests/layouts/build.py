@@ -15,6 +15,7 @@ from vllm.v1.worker.gpu import attn_utils
 
 from .cases import RECIPES, RELEASE, Recipe
 from .configs import CONFIGS
+from .extensible import extend
 
 _MODELS = tempfile.TemporaryDirectory()
 
@@ -40,6 +41,8 @@ def start(recipe: Recipe, device: str = "meta") -> tuple[VllmConfig, KVCacheConf
             mock.patch.object(attn_utils, "get_attn_cg_support"),
         ):
             groups, _, sizes = attn_utils.init_attn_backend(runners, config, "meta")
+        if recipe.is_extensible:
+            return config, *extend(config, kv_cache_config, runners, groups, sizes), groups
         kv_caches = attn_utils.init_kv_cache(
             config.compilation_config.static_forward_context,
             runners,
@@ -74,6 +77,7 @@ def _configure(recipe: Recipe) -> VllmConfig:
         block_size=recipe.block_size,
         attention_backend=recipe.backend,
         kv_transfer_config=KVTransferConfig(**transfer) if isinstance(transfer, dict) else transfer,
+        **dict(recipe.more),
     )
 
 

@@ -19,6 +19,10 @@ class Recipe(NamedTuple):
     """None takes as many as fit in `planning.MEMORY`."""
     kv_transfer_config: Any = None
     """A `KVTransferConfig` or its fields. The connector is asked for a layout, but not built."""
+    is_extensible: bool = False
+    """Whether the tensors are views of vLLM's extensible KV cache. They are in host memory."""
+    more: tuple[tuple[str, Any], ...] = ()
+    """Further arguments of the engine."""
 
     @property
     def release(self) -> str:

@@ -15,15 +15,17 @@ def found():
     return json.loads(python("-m", "tests.layouts.with_connector").splitlines()[-1])
 
 
-def test_blocks_are_outermost_only_where_that_is_free_and_sure_to_start(found):
-    assert found["layouts"] == {
-        "plain": "BLHNC",
-        "chosen": "LBNHC",
-        "tiers": "LBNHC",
-        "multi": "LBHNC",
-        "split": "LBNHC",
-        "hybrid": "LBNHC",
-    }
+@pytest.mark.parametrize("name", ["llama", "gemma", "deepseek"])
+def test_vllm_starts_in_the_layout_that_it_has_without_the_connector(found, name):
+    without, with_ours = found["layouts"][name]
+    assert with_ours == without
+
+
+@pytest.mark.parametrize("name", ["full", "blocks outermost", "mamba", "index", "split"])
+def test_extensible_cache_is_copied_and_shares_its_records_with_the_plain_one(found, name):
+    plain, extensible = found["records"][name]
+    assert extensible["handler"] == "CudaHandler"
+    assert plain == extensible
 
 
 @pytest.mark.parametrize("name", ["mamba", "unsplit", "split"])

@@ -26,6 +26,13 @@ class BackgroundPinning:
             self._thread.start()
 
     def _run(self) -> None:
+        try:
+            self._claim_and_pin()
+        except Exception as error:  # Plain copies need no pins, and claim the pages they touch.
+            self.error = error
+        self.is_done = True
+
+    def _claim_and_pin(self) -> None:
         pool, cpus = self._handler.pool, self._placement.cpus
         if cpus:
             os.sched_setaffinity(0, cpus)  # A pin call may claim a few pages too.
@@ -38,7 +45,6 @@ class BackgroundPinning:
                 pool.populate(span)
             if self.error is None:
                 self._pin(span)
-        self.is_done = True
 
     def _pin(self, span: range) -> None:
         started = time.perf_counter()
@@ -46,7 +52,7 @@ class BackgroundPinning:
             for _ in self._handler._pin_in_steps(span):
                 self._stop.wait(self._pace * (time.perf_counter() - started))
                 started = time.perf_counter()
-        except Exception as error:  # Plain copies need no pins.
+        except Exception as error:  # The other pages are still to be claimed.
             self.error = error
 
     def stop(self) -> None:

@@ -25,26 +25,36 @@ class DevicePages:
         device: torch.device,
         *,
         page_bytes: Sequence[Sequence[int]] | None = None,
+        in_layer_order: bool = False,
     ) -> None:
         """`layers` has each group's tensors. Their first dimension runs over the blocks.
 
         A tensor need not show its page's padding, although kernels may keep KV there.
         `page_bytes` has the size of each tensor's whole page, or 0 if it shows all of it.
+        Regions follow the memory's order, or with `in_layer_order` that of their layers.
         """
         self.device = device
         self.num_blocks = num_blocks
         self.layers = [[_by_block(tensor, num_blocks) for tensor in group] for group in layers]
         self.page_bytes = page_bytes or [[0] * len(group) for group in layers]
+        self._in_layer_order = in_layer_order
         self.regions = [
-            _regions(map(_whole_page, group, sizes), bridges=page_bytes is not None)
+            self._cover(list(map(_whole_page, group, sizes)), bridges=page_bytes is not None)
             for group, sizes in zip(self.layers, self.page_bytes, strict=True)
         ]
         self.block_bytes = tuple(sum(r.shape[1] for r in group) for group in self.regions)
 
+    def shown_regions(self, group: int) -> list[torch.Tensor]:
+        """Like `regions[group]`, but with only the bytes that the layers' tensors show."""
+        return self._cover(self.layers[group], bridges=False)
 
-def shown_regions(pages: DevicePages, group: int) -> list[torch.Tensor]:
-    """Like `pages.regions[group]`, but with only the bytes that the layers' tensors show."""
-    return _regions(pages.layers[group], bridges=False)
+    def _cover(self, layers: Sequence[torch.Tensor], *, bridges: bool) -> list[torch.Tensor]:
+        def first_layer(region: torch.Tensor) -> int:
+            distances = (region.data_ptr() - layer.data_ptr() for layer in layers)
+            return next(n for n, gap in enumerate(distances) if 0 <= gap < region.stride(0))
+
+        regions = _regions(layers, bridges=bridges)
+        return sorted(regions, key=first_layer) if self._in_layer_order else regions
 
 
 def places_in_block(pages: DevicePages, group: int, parts: Iterable[torch.Tensor]) -> list[range]:

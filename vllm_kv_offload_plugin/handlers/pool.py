@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-# One very large registration may be refused.
-SPAN_BYTES = 16 << 30
+# Linux 6.11 to 6.13 refuses to pin more than 2 GiB in one call.
+SPAN_BYTES = 1 << 30
 # No kernel can be launched during a pin call. vLLM's own connector pins as much at a time.
 DEFERRED_SPAN_BYTES = 8 << 20
 # The checks at start use the pool's last frames, so this much is never deferred.

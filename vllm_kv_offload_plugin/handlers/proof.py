@@ -42,6 +42,11 @@ def open_proven_handler(
     return _proven(TorchHandler(pages, pool), pages, pool)
 
 
+def prove_plain_handler(pages: DevicePages, pool: HostPool) -> None:
+    """For a worker that may have to change to it later, when its cache is in use."""
+    _proven(TorchHandler(pages, pool), pages, pool).shutdown()
+
+
 def _proven(handler: TransferHandler, pages: DevicePages, pool: HostPool) -> TransferHandler:
     try:
         with pool.exclusive(), torch.inference_mode():

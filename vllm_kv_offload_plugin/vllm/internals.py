@@ -65,13 +65,6 @@ class RunnerAdapters:
         ]
 
 
-def is_asked_by_multi_connector() -> bool:
-    """In a class method. `MultiConnector` passes on a config that shows no sign of itself."""
-    from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
-
-    return any(isinstance(c, type) and issubclass(c, MultiConnector) for c in _callers("cls"))
-
-
 def connectors_in_multi_connector() -> list[str]:
     """In a class method: the names of all in the `MultiConnector` that has called it, if any."""
     configs = (getattr(config, "kv_transfer_config", None) for config in _callers("vllm_config"))

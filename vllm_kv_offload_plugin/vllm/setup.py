@@ -21,6 +21,7 @@ from ..worker.identity import Identity
 from ..worker.startup import Sources, Storage, start_worker
 from . import description, identity, internals, peers
 from .canonical import canonical_slices
+from .device_memory import check_page_tables
 from .model import Model
 from .reuse import why_layers_forbid_reuse
 from .tensors import find_pages, stored_regions
@@ -43,6 +44,13 @@ def prepare_scheduler(
             "No other engine, and no later start, can hit on this engine's stored KV: its prefix "
             "hashes have a random seed. Use --prefix-caching-hash-algo sha256, or set "
             "PYTHONHASHSEED to the same value everywhere."
+        )
+    media = config.model_config.multimodal_config
+    if media and media.allow_missing_mm_embeddings and transfer_config.is_kv_consumer:
+        logger.warning(
+            "With kv_role %s, vLLM lets clients send embeddings in place of images, which it "
+            'means for trusted clients only. KV offloading needs only "kv_role": "kv_producer".',
+            transfer_config.kv_role,
         )
     if model.idle_reason:
         logger.warning("KV offloading is off: %s.", model.idle_reason)
@@ -92,7 +100,7 @@ def build_worker(
         partial(internals.encoded_media, internals.find_model_runner()),
         _SHORTEST_EXPECTED_UPDATE_S if config.weight_transfer_config else _SHORTEST_UPDATE_S,
     )
-    return start_worker(spec, pages, place, storage, sources, clock)
+    return start_worker(spec, pages, place, storage, sources, clock, check_page_tables)
 
 
 def _find_adapters(config: VllmConfig) -> AdapterDigests | None:

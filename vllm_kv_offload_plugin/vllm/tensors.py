@@ -5,22 +5,30 @@ from typing import Any
 
 import torch
 from vllm.config import VllmConfig
+from vllm.platforms import current_platform
 from vllm.v1.kv_cache_interface import KVCacheConfig, MambaSpec
 from vllm.v1.worker.utils import select_common_block_size
 
-from ..handlers.pages import DevicePages, shown_regions
+from ..handlers.pages import DevicePages
 from . import compat
 from .model import Model
+
+_LAYERS_APART = ("LBNHC", "LBHNC")
 
 
 def find_pages(
     model: Model, kv_cache_config: KVCacheConfig, kv_caches: Mapping[str, Any]
 ) -> DevicePages:
+    """Where vLLM has an extensible KV cache, a plain one is made to look like it.
+
+    Their pages hold the same bytes, so engines with either may then share a tier.
+    """
+    like_extensible = not current_platform.is_cpu()
     groups = [
         [
-            tensor_and_size
+            (_unsigned(tensor, spec) if like_extensible else tensor, size)
             for name, spec in specs.items()
-            for tensor_and_size in _sized(kv_caches[name], spec.page_size_bytes)
+            for tensor, size in _sized(kv_caches[name], spec.page_size_bytes)
         ]
         for specs in layer_specs(model, kv_cache_config)
     ]
@@ -29,7 +37,14 @@ def find_pages(
         kv_cache_config.num_blocks,
         next((tensor.device for group in groups for tensor, _ in group), torch.device("cpu")),
         page_bytes=[[size for _, size in group] for group in groups],
+        in_layer_order=like_extensible and kv_cache_config.kv_cache_layout in _LAYERS_APART,
     )
+
+
+def _unsigned(tensor: torch.Tensor, spec: Any) -> torch.Tensor:
+    """A Mamba page has no type of its own, so it shows that of the cache's buffer."""
+    is_raw = tensor.dtype == torch.int8 and getattr(spec, "dtype", None) is None
+    return tensor.view(torch.uint8) if is_raw else tensor
 
 
 def layer_specs(model: Model, kv_cache_config: KVCacheConfig) -> list[dict[str, Any]]:
@@ -52,7 +67,7 @@ def stored_regions(
     return [
         pages.regions[group]
         if any(may_use_padding(spec, modules.get(name)) for name, spec in specs.items())
-        else shown_regions(pages, group)
+        else pages.shown_regions(group)
         for group, specs in enumerate(layer_specs(model, kv_cache_config))
     ]
 

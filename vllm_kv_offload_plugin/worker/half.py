@@ -79,7 +79,7 @@ class WorkerHalf:
         assert self._handler is not None
         if error is not None:
             logger.warning("Using slower, plain torch copies for KV: %s.", error)
-            self._handler.shutdown()
+            self._handler.shutdown()  # Its successor was proven at start.
             self._handler = TorchHandler(self._handler.pages, self._handler.pool)
         self._pinning = None
         self._reports.append(Report(POOL_JOB, JobEnd.DONE))

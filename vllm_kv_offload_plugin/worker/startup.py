@@ -8,7 +8,7 @@ import torch
 from ..cache.groups import KVLayout
 from ..handlers.pages import DevicePages, places_in_block
 from ..handlers.pool import HostPool
-from ..handlers.proof import open_proven_handler
+from ..handlers.proof import open_proven_handler, prove_plain_handler
 from ..messages import Handshake, MediaSettings
 from ..spec import OffloadingSpec
 from ..storage.access import RecordLayout
@@ -49,6 +49,7 @@ def start_worker(
     storage: Storage | None,
     sources: Sources,
     clock: Callable[[], float],
+    check_pinning: Callable[[int], None] = lambda pool_bytes: None,
 ) -> tuple[WorkerHalf, Handshake]:
     settings, layout = spec.settings, spec.layout
     tier_bytes = sum(tier.host_bytes() for tier in storage.tiers) if storage else 0
@@ -56,6 +57,9 @@ def start_worker(
         peers, layout, pages, settings.cpu_bytes_to_use, tier_bytes, defers=settings.async_init
     )
     pool = share.pool
+    check_pinning(pool.size if pool else 0)
+    if pool and settings.async_init:
+        prove_plain_handler(pages, pool)
     handler = open_proven_handler(spec.create_handler, pages, pool) if pool else None
     tiers, chunk_bytes = None, 0
     may_change = not settings.weights_are_fixed

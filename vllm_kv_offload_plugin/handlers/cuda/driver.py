@@ -23,6 +23,9 @@ _PORTABLE_AND_MAPPED = 3
 _NON_BLOCKING = 1
 _RELAXED_CAPTURE = 2
 
+# Longer batches have faulted GPUs of both vendors, in vLLM's own connector.
+_LONGEST_BATCH = 8192
+
 _COPY = (c_size_t,) * 4  # Target, source, size and stream, as numbers, which numba can pass.
 # Targets, sources, sizes and their count; attributes, where each first applies, and their count.
 _BATCH = (c_void_p, c_void_p, c_void_p, c_size_t, c_void_p, c_void_p, c_size_t)
@@ -109,7 +112,10 @@ class Driver(ABC):
         """Enqueue the pieces. The driver may copy them in any order."""
         targets, sources, sizes = map(np.ascontiguousarray, pieces.oriented(to_device))
         if self.batch_call:
-            self._check(self.batch_call, self._copy_batch(targets, sources, sizes, stream))
+            for first in range(0, len(sizes), _LONGEST_BATCH):
+                part = slice(first, first + _LONGEST_BATCH)
+                status = self._copy_batch(targets[part], sources[part], sizes[part], stream)
+                self._check(self.batch_call, status)
             return
         job = "load" if to_device else "store"
         status = _compile_loop()(self._calls[job], targets, sources, sizes, stream)
@@ -177,8 +183,6 @@ class AmdDriver(Driver):
     runs_kernel = False
     # ROCm 7.1. Earlier releases may export the batch call, but only as a stub.
     _FIRST_WITH_BATCHES = 70_100_000
-    # vLLM's own connector found that a longer batch faults the GPU.
-    _LONGEST_BATCH = 8192
 
     def __init__(self, library: Any) -> None:
         super().__init__(library)
@@ -193,12 +197,8 @@ class AmdDriver(Driver):
         return str(self._bind("hipGetErrorName", c_int, result=c_char_p)(status).decode())
 
     def _copy_batch(self, targets: Any, sources: Any, sizes: Any, stream: int) -> int:
-        for first in range(0, len(sizes), self._LONGEST_BATCH):
-            arrays = (column[first:].ctypes.data for column in (targets, sources, sizes))
-            count = min(len(sizes) - first, self._LONGEST_BATCH)
-            if status := self._batch(*arrays, count, None, None, 0, byref(c_size_t()), stream):
-                return int(status)
-        return 0
+        arrays = (column.ctypes.data for column in (targets, sources, sizes))
+        return int(self._batch(*arrays, len(sizes), None, None, 0, byref(c_size_t()), stream))
 
 
 @cache

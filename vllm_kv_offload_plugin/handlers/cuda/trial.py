@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
+from triton import knobs
 
 from ...logs import logger
 from ...sizes import format_size
@@ -35,7 +36,9 @@ def choose_gathered_groups(
         and size.mean() < _LARGE_PIECE_BYTES
         and not ((address | stride | offset | size | pool.frame_bytes) % WORD_BYTES).any()
     }
-    with pool.exclusive():
+    with pool.exclusive(), knobs.runtime.scope():
+        # By now vLLM takes any compilation for one during inference, and warns or raises.
+        knobs.runtime.jit_post_compile_hook = None
         wins = {size: _kernel_wins(size, device, pool, move) for size in set(piece_bytes.values())}
     return {group for group, size in piece_bytes.items() if wins[size]}
 
