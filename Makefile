@@ -19,7 +19,7 @@ define install
 	touch $@
 endef
 
-.PHONY: demo serve test quick lint soak mutants servers extra bench gpu bench-agents bench-tiers bench-hits
+.PHONY: demo serve test quick lint soak mutants servers extra starts bench gpu bench-agents bench-tiers bench-hits
 
 demo: $(ENV)
 	@$(BIN)/python examples/demo.py
@@ -54,7 +54,11 @@ mutants: $(ENV)
 # Dynamo's indexer stays out of the environment, whose pydantic it would pin.
 extra: $(ENV) servers
 	uv pip install --quiet --python .venv --no-deps --target .tools/dynamo ai-dynamo-runtime
-	PYTHONPATH=.tools/dynamo $(BIN)/$(PYTEST) tests/engine --extra -m extra
+	PYTHONPATH=.tools/dynamo $(BIN)/$(PYTEST) tests/engine --extra -m extra --ignore tests/engine/test_starts.py
+
+# Every kind of model with every feature, on every release.
+starts: $(ENV) $(OTHER_RELEASES:%=.venv-%/.installed)
+	$(foreach env,$(^D),$(env)/bin/pytest -q --numprocesses 2 --extra tests/engine/test_starts.py &&) true
 
 # Installs nothing, so that it runs in any image with torch, Triton and pytest.
 gpu:

@@ -69,14 +69,3 @@ def test_other_weights_miss_in_the_files_and_in_memory(models, tmp_path):
         store(llm, tokens)
     with sharing(other, tmp_path, 1) as llm:
         store(llm, tokens)
-
-
-def test_mamba_says_that_it_keeps_to_its_own_size(models, tmp_path, capfd):
-    tokens = prompt(385, "mamba")
-    with sharing(models / "mamba", tmp_path, 1) as llm:
-        cold = store(llm, tokens)
-        llm.empty_ram()
-        assert llm.ask(tokens) == (cold, 384)
-    assert "canonical_layout has no effect: the TP size shapes a Mamba" in "".join(
-        capfd.readouterr()
-    )
