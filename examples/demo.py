@@ -41,7 +41,7 @@ def main() -> bool:
         MODEL,
         kv_transfer_config={
             "kv_connector": "KVOffloadConnector",
-            "kv_role": "kv_both",
+            "kv_role": "kv_producer",
             "kv_connector_extra_config": {"cpu_bytes_to_use": "1GiB"},
         },
         dtype="auto" if on_gpu else "float32",

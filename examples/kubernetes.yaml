@@ -16,7 +16,7 @@ metadata:
   name: kv-offload
 data:
   config: |
-    {"kv_connector": "KVOffloadConnector", "kv_role": "kv_both",
+    {"kv_connector": "KVOffloadConnector", "kv_role": "kv_producer",
      "kv_connector_extra_config": {"cpu_bytes_to_use": "64GiB",
        "secondary_tiers": [{"type": "fs", "root_dir": "/mnt/kv", "max_bytes": "500GiB",
                             "group_access": true}]}}

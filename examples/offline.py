@@ -12,7 +12,7 @@ if __name__ == "__main__":
         kv_cache_memory_bytes=1 << 30,
         kv_transfer_config=KVTransferConfig(
             kv_connector="KVOffloadConnector",
-            kv_role="kv_both",
+            kv_role="kv_producer",
             kv_connector_extra_config={"cpu_bytes_to_use": "2GiB"},
         ),
     )

@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import kubernetes_validate
@@ -30,3 +31,12 @@ def test_kubernetes_memory_and_volume_fit_the_settings():
     for container in (*pod["initContainers"], *pod["containers"]):
         assert parse_size(container["resources"]["limits"]["memory"]) > settings.cpu_bytes_to_use
         assert tier.settings.root_dir in [m["mountPath"] for m in container["volumeMounts"]]
+
+
+def test_no_example_gives_the_connector_a_role_that_lets_clients_send_embeddings():
+    root = MANIFEST.parents[1]
+    files = [root / "README.md", *root.glob("docs/*.md"), *root.glob("examples/*.*")]
+    ours = r'KVOffloadConnector",\s+"?kv_role"?[:=] ?"(\w+)'
+    roles = [role for file in files for role in re.findall(ours, file.read_text())]
+    assert len(roles) > 8
+    assert set(roles) == {"kv_producer"}

@@ -18,7 +18,7 @@ RELOAD = """
 import sys
 from vllm import LLM, SamplingParams
 
-config = {"kv_connector": "KVOffloadConnector", "kv_role": "kv_both",
+config = {"kv_connector": "KVOffloadConnector", "kv_role": "kv_producer",
           "kv_connector_extra_config": {"cpu_bytes_to_use": "64MiB"}}
 llm = LLM(sys.argv[1], kv_transfer_config=config, enforce_eager=True, dtype="float32",
           block_size=32, max_model_len=512, kv_cache_memory_bytes=16 << 20,

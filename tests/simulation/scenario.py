@@ -56,6 +56,8 @@ class Scenario:
     host_tokens: int = 8000
     served: bool = True
     """False for an in-process engine, which steps only while a request is unfinished."""
+    kv_role: str = "kv_both"
+    """Only for a consumer does vLLM hold back a freed block that a step in flight may write."""
     multi: str | None = None
     """Our place in a MultiConnector: first or second."""
     settings: dict = field(default_factory=dict)
@@ -163,6 +165,7 @@ def draw_loads(rng, s):
     if may_draft and rng.random() < 0.3:
         for group in [group for group in s.groups if group.kind == "window"][:1]:
             group.kind = "drafter"
+    s.kv_role = rng.choice(["kv_producer", "kv_both"])
 
 
 def draw_spills(rng, s):

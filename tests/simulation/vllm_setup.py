@@ -102,7 +102,7 @@ def _transfer_config(s, settings):
         }
         return {
             "kv_connector": "KVOffloadConnector",
-            "kv_role": "kv_both",
+            "kv_role": s.kv_role,
             "kv_connector_extra_config": extra | settings | s.settings | changes,
         }
 
@@ -112,7 +112,7 @@ def _transfer_config(s, settings):
     children = [ours(), ours(blocks_per_chunk=1, offload_prompt_only=True)]
     return KVTransferConfig(
         kv_connector="MultiConnector",
-        kv_role="kv_both",
+        kv_role=s.kv_role,
         kv_load_failure_policy="recompute",
         kv_connector_extra_config={"connectors": children[:: 1 if s.multi == "first" else -1]},
     )

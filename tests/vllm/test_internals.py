@@ -76,3 +76,10 @@ def test_backends_on_which_batch_invariance_forbids_reuse(file):
     )
     named = set(re.findall(r'attn_backend.get_name\(\) == "(\w+)"', condition[1]))
     assert named == reuse._NOT_BATCH_INVARIANT_ON_A_HIT
+
+
+@pytest.mark.parametrize("role", ["kv_producer", "kv_both"])
+def test_vllm_is_told_that_loads_wait_for_the_devices_work(start, role):
+    scheduler = start("full", kv_role=role, async_scheduling=True).scheduler
+    assert scheduler.connector.has_unordered_loads is False
+    assert scheduler.defer_block_free == (role == "kv_both")

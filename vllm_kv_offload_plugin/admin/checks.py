@@ -104,7 +104,7 @@ def _check_selection(connector: dict[str, Any]) -> str:
         if nearest := difflib.get_close_matches(key, _OUTER_KEYS, n=1, cutoff=0.85):
             raise UsageError(f"{key!r} is not a setting. Did you mean {nearest[0]!r}?")
     if connector.get("kv_role") not in _ROLES:
-        raise UsageError('vLLM needs a kv_role. Set "kv_role": "kv_both".')
+        raise UsageError('vLLM needs a kv_role. Set "kv_role": "kv_producer".')
     if (module := connector.get("kv_connector_module_path")) is not None:
         if module != _PACKAGE:
             raise UsageError(f'Set kv_connector_module_path to "{_PACKAGE}", or remove it.')

@@ -42,7 +42,7 @@ def parse_config(source: str, content: str | bytes) -> dict[str, Any]:
         return config
     return {
         "kv_connector": "KVOffloadConnector",
-        "kv_role": "kv_both",
+        "kv_role": "kv_producer",
         "kv_connector_extra_config": config,
     }
 
