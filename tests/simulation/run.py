@@ -106,7 +106,7 @@ def _run_training(world, rng):
         for script, identity in zip(scripts, (_ADAPTERS[0], 0), strict=False):
             prompt = script.tokens[: script.prompt_length]
             world.submit(f"round {turn} {identity}", Script(prompt, 2, identity))
-        for _ in range(rng.randint(3, 25)):
+        for _ in range(rng.randint(5, 30)):
             world.step(force=True)
         if world.reset(running=True, new_weights=False):
             _train(world)
@@ -227,8 +227,8 @@ def _train(world):
         world.weights += 1
         world.reached["new weights with a copy in flight"] += world.halves[0].is_busy
     for number in _ADAPTERS:
-        if trainer.random() < 0.4:
-            world.adapters.retrain(number, in_place=trainer.random() < 0.5)
+        if trainer.random() < 0.7:
+            world.adapters.retrain(number, in_place=trainer.random() < 0.3)
 
 
 def state_of(world, request):
