@@ -6,11 +6,13 @@ The simulator's model fails any request that reads the KV of other weights or an
 from types import SimpleNamespace
 
 import pytest
+from vllm.config import WeightTransferConfig
 from vllm.lora.request import LoRARequest
 from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
 
 from vllm_kv_offload_plugin.scheduler.content_hashes import ContentHashes, NamedMedia
 
+from ..simulation import vllm_setup
 from ..simulation.scenario import TRANSFER_TIMEOUT_S
 from ..simulation.scripts import ask, image
 
@@ -82,6 +84,14 @@ def test_update_that_is_never_announced_stores_nothing_under_the_old_keys(start,
     assert run(world, ask(50)) == 0
     world.weights -= 2
     assert world.serve(ask(50, 1)) == 0
+
+
+def test_tiers_work_with_a_weight_transfer_config(start, mocker):
+    mocker.patch.object(vllm_setup._base_config(), "weight_transfer_config", WeightTransferConfig())
+    world = start("full", tiers=[{}])
+    for _ in range(2):
+        assert [world.serve(ask(50)), from_tier(world, ask(50))] == [0, 48]
+        world.weights += 1
 
 
 @pytest.mark.parametrize(("fixed", "reads"), [(False, 1), (True, 0)])
