@@ -80,5 +80,6 @@ def test_same_image_hits_from_the_disk_after_a_restart_and_another_misses(tmp_pa
     assert [cold.cached for cold in colds] == [0, 0]
     assert colds[0].tokens != colds[1].tokens
     with serve(tmp_path) as served:
-        assert look(served, 2) == (colds[1].tokens, 192)
+        # First: once the device has the text, the rest is less than `tier_min_tokens`.
         assert look(served, 1) == (colds[0].tokens, 288)
+        assert look(served, 2) == (colds[1].tokens, 192)
