@@ -58,20 +58,6 @@ def test_full_ram_stores_early_if_it_is_many_times_the_device(start, devices, is
 
 
 @can_order
-@pytest.mark.parametrize(
-    ("devices", "later_prompts", "is_early"), [(10, 30, True), (10, 140, False), (4, 30, False)]
-)
-def test_large_ram_stores_early_for_one_turnover_after_a_burst(
-    start, devices, later_prompts, is_early
-):
-    world = engine(start, ram_prompts=12 * devices)
-    cached(world, range(14 * devices))
-    world.serve(ask(150, "burst", 1))
-    cached(world, range(1000, 1000 + later_prompts))
-    assert is_stored_at_once(world, "last") == is_early
-
-
-@can_order
 def test_burst_that_outruns_the_copies_loses_hits_but_holds_nobody_up(start):
     world = engine(start)
     cached(world, range(40))

@@ -1,6 +1,7 @@
 """`python -m tests.simulation`: runs many seeds, replays one, or takes protections out."""
 
 import argparse
+import gc
 import logging
 import multiprocessing
 import os
@@ -28,6 +29,7 @@ def _try_seed(seed):
 def soak(seeds, jobs):
     reached, first, failures, started = Counter(), {}, 0, time.monotonic()
     _try_seed(0)  # Builds what all seeds share, before the fork.
+    gc.freeze()
     with multiprocessing.get_context("fork").Pool(jobs) as pool:
         for done, (seed, paths, failure) in enumerate(pool.imap(_try_seed, seeds, 20), 1):
             reached.update((+paths).keys())

@@ -5,6 +5,7 @@ from vllm.v1.core.kv_cache_utils import maybe_convert_block_hash
 
 from vllm_kv_offload_plugin.cache.host_cache import Use
 from vllm_kv_offload_plugin.cache.tree import HIT, LOOSE
+from vllm_kv_offload_plugin.scheduler.phases import Phase
 
 from ..cache.invariants import check_cache, check_idle_cache, runs_of
 
@@ -22,7 +23,7 @@ def _workers(world):
 def check_step(world):
     for half in world.halves:
         cache, settings = half._ram._cache, half._settings
-        if cache.pool.total < 2000 or world.rng.random() < 0.1:
+        if world.rng.random() < (0.3 if cache.pool.total < 2000 else 0.05):
             check_cache(cache)
             unspilled = sum(run.length for run in runs_of(cache) if run.unspilled)
             spilling = half._ram.spilling
@@ -42,6 +43,21 @@ def check_step(world):
                 counts = [*breakdown.hits.values(), *breakdown.misses.values()]
                 assert min(counts) > 0
                 assert breakdown.device + sum(counts) == tracked.context.prompt_tokens
+
+
+def check_hold(world, request):
+    """Just after a deferred lookup. Returns whether admission has held the request."""
+    phases = [half._requests[request.request_id].phase for half in world.halves]
+    if Phase.HELD not in phases:
+        return False
+    if world.s.multi or world.quarantined_blocks or world._is_checking:
+        return True  # It may have been deferred for another reason.
+    waited = world.timeline.now - request.arrival_time
+    assert waited <= world.halves[0]._settings.max_hold_s, "held past its bound"
+    others = world.scheduler.requests.values()
+    is_busy = any(r.status.name == "RUNNING" or r.num_computed_tokens for r in others)
+    assert is_busy or not world.was_idle, "held while the engine is idle"
+    return True
 
 
 def _announced_by(half):

@@ -13,11 +13,13 @@ from vllm_kv_offload_plugin.cache.host_cache import HostCache
 from vllm_kv_offload_plugin.cache.ram import Ram
 from vllm_kv_offload_plugin.cache.tails import Tails
 from vllm_kv_offload_plugin.jobs import JobTable
+from vllm_kv_offload_plugin.scheduler.admission import Admission
 from vllm_kv_offload_plugin.scheduler.device_blocks import Cached, DeviceBlocks
 from vllm_kv_offload_plugin.scheduler.fingerprints import Fingerprints
 from vllm_kv_offload_plugin.scheduler.lookups import Lookups
 from vllm_kv_offload_plugin.scheduler.requests import Tracked
 from vllm_kv_offload_plugin.scheduler.stores import Stores
+from vllm_kv_offload_plugin.scheduler.swaps import Swaps
 from vllm_kv_offload_plugin.scheduler.transfers import Transfers
 from vllm_kv_offload_plugin.storage.format import record
 from vllm_kv_offload_plugin.storage.format.pack import Pack
@@ -56,6 +58,18 @@ MUTANTS = {
     ),
     "discarding a tail that was not stored whole": Mutant(
         Tails.stored, "is_wanted and success", "is_wanted"
+    ),
+    "holding a load until its blocks are spilled": Mutant(
+        Swaps.allocated, "is_held=True", "is_held=False"
+    ),
+    "the longest hold": Mutant(
+        Admission._why_it_may_go, "return Release.MAX_HOLD", "pass", "held past its bound"
+    ),
+    "releasing on an idle engine": Mutant(
+        Admission._why_it_may_go,
+        "if is_idle else",
+        "if False else",
+        "held while the engine is idle",
     ),
     "trading pins for watches": Mutant(
         DeviceBlocks.watch_owned, "self._watch(source)", "pass", "has left a pin"

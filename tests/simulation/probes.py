@@ -1,7 +1,7 @@
 """Counts the rare paths that a run reaches, so that a draw which misses one shows."""
 
 from contextlib import ExitStack, contextmanager
-from functools import wraps
+from functools import partial, wraps
 from unittest.mock import patch
 
 from vllm_kv_offload_plugin.cache.allocator import Allocator
@@ -11,11 +11,14 @@ from vllm_kv_offload_plugin.cache.manager import OffloadingManager
 from vllm_kv_offload_plugin.cache.spilling import Spilling
 from vllm_kv_offload_plugin.cache.tails import Tails
 from vllm_kv_offload_plugin.cache.victims import Victims
+from vllm_kv_offload_plugin.observe.breakdown import Release
 from vllm_kv_offload_plugin.scheduler import transfers
+from vllm_kv_offload_plugin.scheduler.admission import Admission
 from vllm_kv_offload_plugin.scheduler.device_blocks import DeviceBlocks
 from vllm_kv_offload_plugin.scheduler.lookups import Lookups
 from vllm_kv_offload_plugin.scheduler.spills import Spills
 from vllm_kv_offload_plugin.scheduler.stretches import Stretches
+from vllm_kv_offload_plugin.scheduler.swaps import Swaps
 from vllm_kv_offload_plugin.scheduler.transfers import Transfers
 from vllm_kv_offload_plugin.storage.format import record
 from vllm_kv_offload_plugin.storage.format.pack import Pack
@@ -36,6 +39,10 @@ def _stuck(use, purpose):
 
 def _streamed(is_whole):
     return Transfers, "_end", lambda _, __, t: t.fetch and t.to_device and t.is_whole == is_whole
+
+
+def _released(why, _, admission, tracked, hit):
+    return tracked.breakdown.hold and tracked.breakdown.hold.released is why
 
 
 # Name: (class, method, whether a call with this result and these arguments counts).
@@ -88,6 +95,8 @@ _PROBES = {
     "written from the device": (Transfers, "_filled", lambda _, __, t, p, n: t.writer and n),
     "tier had what RAM lacked": (Transfers, "_skip_present", lambda _, __, t, w: w.first_missing),
     "waited for slots in transit": (Allocator, "in_transit", lambda slots, *_: not slots),
+    "held": (Admission, "holds", lambda is_held, *_: is_held),
+    **{f"released: {why}": (Admission, "started", partial(_released, why)) for why in Release},
     "tail loaded": (Tails, "borrow", lambda tail, *_: tail),
     "tail not written": (Tails, "stored", lambda _, tails, key, tail, success: not success),
     "held frame freed": (FramePool, "free", lambda _, pool, frames: pool._orphaned.any()),
@@ -98,6 +107,7 @@ if compat.RELEASE != "0.34":  # It lets no connector order its free blocks.
         "hybrid's spill": (Spills, "_store", lambda is_any, own, *_: is_any and own._is_hybrid),
         "spill for a waiting request": (Spills, "bring", lambda is_any, *_: is_any),
         "hybrid's duplicate dropped": (Index, "_drop_attention", lambda *_: True),
+        "load waited for a spill": (Swaps, "_begin", lambda _, __, s: s.spared and s.spills),
         "duplicate evicted": (Victims, "choose", lambda run, own, *_: own.is_duplicate(run)),
         "running request's copy evicted": (Victims, "choose", lambda run, *_: run and run.users),
         "unspilled request lost": (Spilling, "take_lost", lambda *_: True),
@@ -109,7 +119,7 @@ RARE_PATHS = [
     *_PROBES,
     *(
         f"abort while {s}"
-        for s in ("queued", "deferred", "loading", "running", "preempted", "storing")
+        for s in ("queued", "deferred", "held", "loading", "running", "preempted", "storing")
     ),
     *(
         f"{d} {f}"

@@ -4,6 +4,7 @@ import random
 
 from vllm.v1.request import RequestStatus
 
+from vllm_kv_offload_plugin.scheduler.phases import Phase
 from vllm_kv_offload_plugin.vllm import compat
 
 from ..cache.invariants import unresumable_runs
@@ -16,6 +17,7 @@ from .scenario import (
     MAX_MODEL_LEN,
     STEP_S,
     draw,
+    draw_admission,
     draw_loads,
     draw_packs,
     draw_policy,
@@ -38,6 +40,7 @@ def scenario_of(seed, rng):
     if seed not in FIRST_DRAWS_ONLY:
         draw_loads(random.Random(f"loads {seed}"), scenario)
         draw_spills(random.Random(f"spills {seed}"), scenario)
+        draw_admission(random.Random(f"admission {seed}"), scenario)
         draw_tails(random.Random(f"tails {seed}"), scenario)
         draw_packs(random.Random(f"packs {seed}"), scenario)
         scenario.wide_transit = random.Random(f"transit {seed}").random() < 0.5
@@ -239,6 +242,8 @@ def state_of(world, request):
         return "storing" if storing else "running"
     if request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
         return "loading"
+    if tracked.phase is Phase.HELD:
+        return "held"
     if (lookup := half._lookups._latest.get(tracked)) and lookup.deferred_since is not None:
         return "deferred"
     return "preempted" if request.status == RequestStatus.PREEMPTED else "queued"

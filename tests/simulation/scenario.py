@@ -67,6 +67,9 @@ class Scenario:
     wide_transit: bool = False
     """Whether several pieces fit in transit at once, as in a large pool."""
 
+    is_overloaded: bool = False
+    """Whether admission holds a request for any cost at all. These GPUs are too fast for it."""
+
     calm: bool = False
     """One request at a time, no faults and room for all: hits must equal the reference's."""
     requests: int = 0
@@ -172,7 +175,7 @@ def draw_spills(rng, s):
     """Few seeds would otherwise fill a device whose cache RAM can leave KV to."""
     if s.calm or not (s.has("full") or s.has("mla")):
         return
-    if rng.random() < 0.3:
+    if rng.random() < 0.2:
         s.prefix_caching, s.requests = True, rng.randint(16, 24)
         s.host_tokens = rng.choice([120, 250])
         if "tenant_quotas" in s.settings:
@@ -180,6 +183,12 @@ def draw_spills(rng, s):
         s.device_blocks = int(rng.choice([1.2, 2]) * _longest_request_blocks(s))
         s.max_running, s.settings["store_threshold"] = rng.choice([1, 1, 2]), 0
         s.rates = {name: rate / 4 for name, rate in s.rates.items()}
+
+
+def draw_admission(rng, s):
+    if not s.calm and rng.random() < 0.5:
+        s.is_overloaded = True
+        s.settings["max_hold_s"] = rng.choice([5, 40]) * STEP_S
 
 
 def draw_tails(rng, s):

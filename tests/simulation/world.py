@@ -25,7 +25,7 @@ from vllm.v1.request import Request, RequestStatus
 from vllm.v1.worker.gpu import kv_connector as runner_hooks
 
 from vllm_kv_offload_plugin import KVOffloadConnector
-from vllm_kv_offload_plugin.scheduler import requests
+from vllm_kv_offload_plugin.scheduler import admission, requests, step_times
 from vllm_kv_offload_plugin.storage import runner
 from vllm_kv_offload_plugin.storage.format import grid, labels
 from vllm_kv_offload_plugin.tiering import transit
@@ -124,7 +124,7 @@ class World:
         self.weights, self.adapters = 0, Adapters()
         self.fates = {kind: deque() for kind in ("load", "store", "probe", "read", "write")}
         """What becomes of the next copies, for tests that direct them."""
-        self.started = self.is_shut_down = False
+        self.started = self.is_shut_down = self.was_idle = False
         self.starting = threading.local()
         self.scripts, self.requests, self.hits, self.errors = {}, {}, {}, []
         self.metrics, self.replies, self.subscriber = {}, {}, Subscriber()
@@ -141,6 +141,8 @@ class World:
                 (KVOffloadConnector, "supports_transfer_polling", self.s.polling),
                 (worker, "time", clock),
                 (requests, "_warn", _fail),
+                (admission, "_OWN_WAIT", 1e-6 if self.s.is_overloaded else admission._OWN_WAIT),
+                (step_times, "_SMALLEST_PREFILL", 8 if self.s.is_overloaded else 32),
                 (runner, "time", clock),
                 (labels, "time", clock),
                 (grid, "chunks_in", lambda *sizes: self.s.pack_chunks),
@@ -244,9 +246,11 @@ class World:
 
         def note_wait(request, device_tokens):
             answer = lookup(request, device_tokens)
+            self._is_async = answer[1]
             hit = device_tokens + (answer[0] or 0)
             assert hit < request.num_tokens, "the last token was promised"
-            if answer[0] is not None or self.quarantined_blocks or self._is_checking:
+            is_held = answer[0] is None and invariants.check_hold(self, request)
+            if answer[0] is not None or is_held or self.quarantined_blocks or self._is_checking:
                 self._waiting_since.pop(request, None)
             else:
                 since = self._waiting_since.setdefault(request, self.timeline.now)
@@ -257,6 +261,9 @@ class World:
 
         def note_hit(request, blocks, tokens):
             self.hits[request] = self.hits.get(request, 0) + tokens
+            if tokens and self._is_async:  # vLLM leaves these as they are for the load.
+                own = {block.block_id for table in blocks.blocks for block in table}
+                self._handed_out = [block for block in self._handed_out if block not in own]
             allocated(request, blocks, tokens)
 
         self.pool.get_new_blocks = note_blocks
@@ -369,6 +376,7 @@ class World:
             ]
         # As between processes: workers must not see later changes to what they were sent.
         output.kv_connector_metadata = pickle.loads(pickle.dumps(output.kv_connector_metadata))
+        self.was_idle = not output.total_num_scheduled_tokens
         self.reached["preemption"] += len(output.preempted_req_ids or ())
         self.reached["copy-on-write"] += bool(output.kv_cache_block_copies)
         self.in_flight.append(output)

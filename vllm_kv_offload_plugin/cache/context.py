@@ -1,5 +1,6 @@
 """What managers and policies know about a request."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
@@ -22,10 +23,13 @@ class ReqContext:
 
     req_id: str
     kv_transfer_params: Mapping[str, Any] = field(default_factory=dict)
-    """Client input: any value may be nonsense."""
+    """Client input: any value may be nonsense. After the request's end, only numbers and short
+    strings are left."""
     prompt_tokens: int = 0
     tenant: str | None = None
     priority: int = 0
     """Within the operator's range. Higher stays longer."""
     kv_hints: Any = None
     """vLLM's envelope, if the request has one."""
+    arrived_at: float = math.inf
+    """On the cache's clock. It may wait for long before a policy sees it."""

@@ -2,6 +2,7 @@
 
 import heapq
 import math
+from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from itertools import count
@@ -26,6 +27,7 @@ class _Path(NamedTuple):
 @dataclass(eq=False)
 class _Retention:
     expires_at: float
+    account: int
     paths: list[_Path] = field(default_factory=list)
 
 
@@ -39,6 +41,7 @@ class Hints:
         self._expiries: list[tuple[float, int, Hashable]] = []
         self._serial = count()
         self._paths = 0
+        self._by_account: Counter[int] = Counter()
         self.frames = 0
         """A prefix that several retain counts for each of them."""
 
@@ -53,27 +56,37 @@ class Hints:
             for run in branch:
                 run.is_finished = True
 
-    def retain(self, name: Hashable, keys: Keys, chunks: int, ttl_s: float) -> bool:
+    def retain(
+        self, tenant: str | None, lease_id: str, keys: Keys, chunks: int, ttl_s: float
+    ) -> bool:
         """Add a prefix to a retention, and extend its life. Returns False if it does not fit."""
-        cache = self._cache
-        retention = self._by_name.get(name) or _Retention(0.0)
+        cache, name, account = (
+            self._cache,
+            (tenant, lease_id),
+            self._cache.index.accounts.of(tenant),
+        )
+        retention = self._by_name.get(name) or _Retention(0.0, account.number)
         covered = [
             p for p in retention.paths if p.chunks <= chunks and keys[p.chunks - 1] == p.last_key
         ]
         frames = cache.frames_to_resume(chunks)
+        more = frames - sum(path.frames for path in covered)
         fits = (
-            self.frames + frames - sum(path.frames for path in covered) <= self._most_frames
+            self.frames + more <= self._most_frames
+            # What a tenant has only borrowed must stay evictable.
+            and self._by_account[account.number] + more <= account.share
             and self._paths - len(covered) < _MOST_PATHS
         )
         if fits:
             path = _Path(keys[chunks - 1], chunks, frames, ReqContext("retention"))
             cache.lease(keys, chunks, path.holder)
             self.frames += frames
+            self._by_account[account.number] += frames
             self._paths += 1
             retention.paths.append(path)
             for old in covered:
                 retention.paths.remove(old)
-                self._drop(old)
+                self._drop(retention, old)
         if retention.paths:
             retention.expires_at = max(retention.expires_at, cache.now + ttl_s)
             if name not in self._by_name:
@@ -84,7 +97,7 @@ class Hints:
     def release(self, name: Hashable) -> None:
         if retention := self._by_name.pop(name, None):
             for path in retention.paths:
-                self._drop(path)
+                self._drop(retention, path)
             if len(self._expiries) > 2 * len(self._by_name):
                 self._expiries = []
                 for other in self._by_name:
@@ -103,7 +116,8 @@ class Hints:
     def _schedule(self, name: Hashable) -> None:
         heapq.heappush(self._expiries, (self._by_name[name].expires_at, next(self._serial), name))
 
-    def _drop(self, path: _Path) -> None:
+    def _drop(self, retention: _Retention, path: _Path) -> None:
+        self._by_account[retention.account] -= path.frames
         self.frames -= path.frames
         self._paths -= 1
         self._cache.finish(path.holder)

@@ -158,6 +158,19 @@ class HostCache:
         return chunks * layout.chunk_tokens
 
     @property
+    def attention_chunks(self) -> int:
+        """How many chunks of full attention alone it could hold."""
+        return self.pool.total // self._dense_frames if self._dense_frames else 0
+
+    @property
+    def point_chunks(self) -> float:
+        """What a long request's windows and states take, in such chunks."""
+        chunks = self.capacity_chunks
+        return (
+            self.frames_to_resume(chunks) / self._dense_frames - chunks if self._dense_frames else 0
+        )
+
+    @property
     def now(self) -> float:
         """The time in seconds. The owner keeps it current."""
         return self.index.now
@@ -243,12 +256,13 @@ class HostCache:
         On a hybrid a short branch is worth less for its size than a long one, since both need
         one window or state at their end.
         """
+        run.worth = self.index.chunk_cost(run)
         if self._dense_frames != self._chunk_frames:
             branch = run
             while (parent := branch.parent) and parent.parent and len(parent.children) == 1:
                 branch = parent
             frames = self.frames_to_resume(run.end) - branch.start * self._dense_frames
-            run.worth = (run.end - branch.start) / max(frames, 1)
+            run.worth *= (run.end - branch.start) / max(frames, 1)
         return run
 
     def can_lease(self, frames: int) -> bool:
@@ -294,8 +308,7 @@ class HostCache:
             self.rewrites.observe(*self.last_seen(keys))
         lease = self.lease(keys, len(keys), context)
         lease.sighting, lease.is_running, path = sighting, True, lease.tip.path()
-        for run in path:
-            run.running += 1
+        self.index.set_running(path, True)
         if context not in self._sighted:
             self._sighted.add(context)
             self.index.policy.observe(path, context, self.now)
@@ -309,12 +322,15 @@ class HostCache:
     def pause(self, context: ReqContext, purpose: Purpose = Purpose.DEVICE) -> None:
         """End a request's own hold on its lease."""
         if lease := self.leases.pop(_holder(context, purpose), None):
-            for run in lease.tip.path() if lease.is_running and self.is_current(lease) else ():
-                run.running -= 1
+            if lease.is_running and self.is_current(lease):
+                self.index.set_running(lease.tip.path(), False)
             lease.is_running = False
             self.release(lease)
 
     def finish(self, context: ReqContext) -> None:
+        if (lease := self.lease_of(context)) and lease.is_running:
+            lease.set_idle(False)
+            self.index.policy.answered(lease.tip.path(), self.now)
         self.pause(context)
         self._sighted.discard(context)
 
@@ -334,10 +350,13 @@ class HostCache:
         is_use = lease.purpose in (Purpose.DEVICE, Purpose.TIER_READ)
         self.index.leave(lease.tip, lease.stored_end, is_use)
 
+    @property
+    def is_full(self) -> bool:
+        return self.pool.free_count < self._chunk_frames
+
     def idle_if_unneeded(self, lease: Lease) -> None:
-        """A full RAM may drop what a running request has loaded, if it will be spilled again."""
-        is_full = self.pool.free_count < self._chunk_frames
-        if lease.leaves_to_device and lease.is_running and lease.holders == 1 and is_full:
+        """RAM may drop what a running request has loaded, if it will be spilled again."""
+        if lease.leaves_to_device and lease.is_running and lease.holders == 1:
             lease.set_idle(True)
 
     def _keep(self, lease: Lease, point: int) -> None:

@@ -44,6 +44,8 @@ class Index:
         """Whether RAM's copy of an unspilled run counts as a duplicate."""
         self.accounts = accounts
         self.now = 0.0
+        self.depth_cost = 0.0
+        """For each earlier chunk."""
         self.known_chunks = 0
         self.resident_chunks = 0
         self.leased_chunks = 0
@@ -147,10 +149,19 @@ class Index:
             entered.running += is_running
             if entered.users == 1:
                 self.leased_chunks += entered.resident
-            if entered.users == entered.idle_users + 1:
+            if entered.users == entered.idle_users + 1 or entered.unspilled:
                 self.rank(entered)
             entered = entered.parent
         return run
+
+    def set_running(self, path: Sequence[Run], is_running: bool) -> None:
+        """One lease's request has got its device blocks, or given them up."""
+        self._uses += not is_running
+        for run in path:
+            run.running += 1 if is_running else -1
+            if run.unspilled and not run.unspilled_children:
+                run.last_used = run.last_used if is_running else self._uses
+                self._rank_on_device(run)
 
     def set_idle(self, tip: Run, is_idle: bool) -> None:
         """One lease of this path stops keeping it from eviction, or does so again."""
@@ -190,8 +201,6 @@ class Index:
                 for group in self._sparse_groups:
                     if LOOSE in (states := run.groups[group].states):
                         self.remove(run, group, LOOSE, 0, len(states))
-            if run.unspilled and not run.unspilled_children and run is not tip:
-                self.rank(run)
         if not _is_candidate(tip):  # Otherwise trimming ranks it.
             self.rank(tip)
         self.trim(tip)
@@ -238,7 +247,9 @@ class Index:
             if gained > 0:
                 if not run.resident:
                     run.groups = tuple([RunBlocks(units, account) for units in self._units])
+                    self.device_victims.discard(run)  # Policies keep their candidates by account.
                     run.account = account.number
+                    self._rank_on_device(run)
                     run.parent.resident_children += 1
                 for held in run.groups:
                     held.grow(gained)
@@ -337,32 +348,42 @@ class Index:
     def rank(self, run: Run) -> None:
         """Bring up to date whether `run` may be evicted, and whether it may be forgotten."""
         is_candidate, is_duplicate = _is_candidate(run), self._is_on_device(run)
-        if self._sparse_groups and (is_candidate or run.unspilled):
+        if is_candidate:
             run.worth = self._worth(run)
+        if self._sparse_groups:
             is_duplicate = is_candidate and is_duplicate and any(self._duplicated(run))
         if is_candidate and (is_duplicate or not run.users):
             self.victims.offer(run, is_duplicate)
-        elif run in self.victims.offered:
-            self.victims.withdraw(run)
-        if run.unspilled and not (run.unspilled_children or run.users):
-            self.device_victims.offer(run)
-        elif run in self.device_victims.offered:
-            self.device_victims.withdraw(run)
+        else:
+            self.victims.discard(run)
+        self._rank_on_device(run)
         if run.users or run.children or run.resident == run.length or run.waiters or run.unspilled:
             self._forgettable.discard(run)
         else:
             self._forgettable.add(run, run.last_used)
 
+    def _rank_on_device(self, run: Run) -> None:
+        if run.unspilled and not (run.unspilled_children or run.running):
+            run.worth = self._worth(run)
+            self.device_victims.offer(run)
+        else:
+            self.device_victims.discard(run)
+
+    def chunk_cost(self, run: Run) -> float:
+        """The mean time to compute a chunk up to its end again. A prompt's first takes 1."""
+        return 1 + self.depth_cost * run.end / 2
+
     def _worth(self, run: Run) -> float:
         """Of the whole unshared branch that ends in `run`: without its last point, all goes."""
-        chunks = frames = 0
-        while True:
+        chunks, frames, cost = 0, 0, self.chunk_cost(run)
+        while self._sparse_groups:
             chunks += run.resident
             frames += sum(run.groups[g].held_frames for g in self._sparse_groups if run.resident)
             parent = run.parent
             if parent is None or parent.parent is None or parent.resident_children > 1:
-                return chunks / max(frames + chunks * self._dense_frames, 1)
+                return cost * chunks / max(frames + chunks * self._dense_frames, 1)
             run = parent
+        return cost
 
     def forget(self) -> None:
         while run := self._forgettable.lowest():
@@ -395,7 +416,7 @@ def _is_one_stretch(upper: Run, lower: Run) -> bool:
     return (
         len(upper.children) == 1
         and (upper.users, upper.idle_users) == (lower.users, lower.idle_users)
-        and upper.running == lower.running
+        and (upper.running, upper.pause) == (lower.running, lower.pause)
         and len(upper.waiters or ()) == len(lower.waiters or ())
         and upper.unspilled is lower.unspilled
         and (upper.account == lower.account or not lower.resident)

@@ -12,6 +12,7 @@ from .history import History
 from .host_cache import HostCache, Sighting
 from .keys import Keys
 from .manager import OffloadingManager
+from .pauses import Pauses
 from .queue import Queue
 from .spilling import Spilling
 
@@ -49,6 +50,8 @@ class Ram:
         self.hints = Hints(cache, retained_share)
         self.history = History(cache)
         self.tails = cache.tails
+        self.attention_chunks, self.point_chunks = cache.attention_chunks, cache.point_chunks
+        self.pauses = Pauses(cache, cache.attention_chunks + device_chunks)
 
     @property
     def now(self) -> float:
@@ -59,10 +62,14 @@ class Ram:
     def now(self, now: float) -> None:
         self._cache.index.now = now
 
-    def step(self) -> None:
-        """Upkeep, once in each of the engine's steps."""
+    def step(self, depth_cost: float = 0.0) -> None:
+        """Upkeep, once in each of the engine's steps.
+
+        Each token before it adds `depth_cost` to the time that a token takes to compute.
+        """
         self.hints.expire()
         index = self._cache.index
+        index.depth_cost = depth_cost * self.layout.chunk_tokens
         index.policy.step(index.now)
 
     def reset(self) -> None:
@@ -70,6 +77,7 @@ class Ram:
         self._cache.reset()
         self._queue = Queue(self._cache.index)
         self.spilling = Spilling(self._cache, self.spilling.device_chunks)
+        self.pauses.forget_open()
         for manager in self.managers:
             manager.reset()
 

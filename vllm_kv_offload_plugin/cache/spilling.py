@@ -20,9 +20,7 @@ from .tree import Run
 _LARGEST_MARGIN = 0.5
 # From ordering a copy to its report, with steps in flight.
 _STEPS_TO_COPY = 3
-# From this many times the device, bursts beyond any margin lose more hits than the device adds.
-_LARGE_RAM = 8
-# From this many times, RAM loses little by holding a copy of all of it.
+# From this many times the device, RAM loses little by holding a copy of all of it.
 _MIRRORED_FROM = 32
 
 
@@ -44,13 +42,10 @@ class Spilling:
     def __init__(self, cache: HostCache, device_chunks: int) -> None:
         self._cache, self._index, self.device_chunks = cache, cache.index, device_chunks
         self.is_on = cache.capacity_chunks < _MIRRORED_FROM * device_chunks
-        self._is_ram_large = cache.capacity_chunks >= _LARGE_RAM * device_chunks
         self._largest_margin = int(device_chunks * _LARGEST_MARGIN)
         self._unspilled: dict[Unspilled, None] = {}
         self.chunks = 0.0
         """What all unspilled requests take of the device."""
-        self._chunks_to_mirror = 0.0
-        """After a burst beyond any margin, a large RAM stores early until it has turned over."""
         self._demanded = 0.0
         self._peaks: deque[tuple[int, float]] = deque()
         """Falling demands, each with the total demand at which it no longer counts."""
@@ -67,7 +62,7 @@ class Spilling:
                     index.rank(run)
 
     def note_demand(self, at_once: float, computed: float) -> None:
-        """One step takes this many chunks of the device: all of a load, and a slice of a prefill.
+        """One step takes this many chunks of the device: some at once, and a slice of a prefill.
 
         A margin costs memory for as long as it stands, and a burst beyond it costs the excess once.
         The two balance at the largest demand in the time that it takes to turn RAM over.
@@ -80,10 +75,6 @@ class Spilling:
         while peaks[0][1] < self._demanded:
             peaks.popleft()
         self.margin = min(peaks[0][0], self._largest_margin)
-        self._chunks_to_mirror -= computed
-        if chunks > self._largest_margin and self._is_ram_large:
-            self._chunks_to_mirror = self._cache.capacity_chunks
-            self._trust_device(False)
 
     # A running request.
 
@@ -99,7 +90,7 @@ class Spilling:
         if lease is None or not lease.leaves_to_device:
             return False
         self._cache.idle_if_unneeded(lease)
-        return lease.is_idle
+        return self._cache.is_full
 
     def store_now(self, context: ReqContext, admitted: int) -> bool:
         """Let its stores evict, since the device will not be able to keep it.
@@ -168,7 +159,7 @@ class Spilling:
         run = index.device_victims.choose(range(len(index.accounts.all)), None, index.now)
         if run is None:
             return None
-        self._trust_device(self._chunks_to_mirror <= 0)
+        self._trust_device(True)
         own, branch = run.unspilled, [run]
         while (upper := branch[-1].parent) and upper.unspilled is own and len(upper.children) == 1:
             branch.append(upper)

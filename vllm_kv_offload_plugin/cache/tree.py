@@ -121,12 +121,14 @@ class Run(Struct, gc=False, eq=False):
     account: int = 0
     """The number of the account that pays for it while it is resident."""
     worth: float = 1.0
-    """On a hybrid, the chunks that it makes resumable for each frame that it takes."""
+    """The time that a hit on it saves for each frame that it takes, beside that of other runs."""
     waiters: dict[int, None] | None = None
     """The places in the queue of the waiting requests that contain it, the nearest first."""
     unspilled: Any = None
     """Set while it is left to the device's own cache, and no running request has it."""
     unspilled_children: int = 0
+    pause: Any = None
+    """Set from the answer to the last request that contained it, until another arrives."""
     is_finished: bool = False
     """Whether the last request that contained it has said that its conversation is over."""
     note: Any = None
@@ -221,6 +223,7 @@ class Run(Struct, gc=False, eq=False):
         upper.prompt_tokens, upper.running = self.prompt_tokens, self.running
         upper.waiters, upper.unspilled = self.waiters and self.waiters.copy(), self.unspilled
         upper.unspilled_children, upper.is_finished = int(bool(self.unspilled)), self.is_finished
+        upper.pause = self.pause
         upper.resident, upper.groups = min(self.resident, length), self.groups
         self.resident -= upper.resident
         self.groups = tuple(held.cut(length) for held in upper.groups) if self.resident else ()

@@ -48,8 +48,7 @@ class Victims:
 
     def offer(self, run: Run, is_duplicate: bool = False) -> None:
         """`run` may be given up. A duplicate is one that the device has too."""
-        if run in self.offered:
-            self.withdraw(run)
+        self.discard(run)
         self.offered.add(run)
         if is_duplicate:
             self._duplicates[run] = None
@@ -63,10 +62,10 @@ class Victims:
         else:
             self._policy.add_candidate(run)
 
-    def withdraw(self, run: Run) -> None:
-        """Of a run that is offered."""
-        self.offered.remove(run)
-        self._withdrawals.pop(run, self._policy.remove_candidate)(run)
+    def discard(self, run: Run) -> None:
+        if run in self.offered:
+            self.offered.remove(run)
+            self._withdrawals.pop(run, self._policy.remove_candidate)(run)
 
     def choose(
         self, accounts: Sequence[int], newcomer: Run | None, now: float, is_judged: bool = True

@@ -19,6 +19,25 @@ class Reason(StrEnum):
     LAST_CHUNK = "last_chunk"
 
 
+class Release(StrEnum):
+    """Why a request that admission had held was let go."""
+
+    FITS = "fits"
+    IDLE = "idle"
+    MAX_HOLD = "max_hold"
+
+
+class Hold(NamedTuple):
+    seconds: float
+    gpu_share: float
+    """What its start would have taken of the GPU, at most, for computing others' KV again."""
+    released: Release
+
+    def for_client(self) -> dict[str, object]:
+        seconds, share = round(self.seconds, 3), round(self.gpu_share, 3)
+        return {"seconds": seconds, "gpu_share": share, "released": self.released.value}
+
+
 class Setback(NamedTuple):
     """A reason that holds for the tokens below `end` that no earlier reason has explained."""
 
@@ -34,6 +53,7 @@ class Breakdown:
     hits: dict[str, int] = field(default_factory=dict)
     """By tier."""
     misses: dict[Reason, int] = field(default_factory=dict)
+    hold: Hold | None = None
     is_final: bool = False
     """Whether the request has begun to run, after which nothing here changes."""
     reads: list[tuple[str, range]] = field(default_factory=list)
@@ -90,4 +110,4 @@ class Breakdown:
             "device_hit_tokens": self.device,
             "hit_tokens": dict(self.hits),
             "missed_tokens": {reason.value: tokens for reason, tokens in self.misses.items()},
-        }
+        } | ({"held": self.hold.for_client()} if self.hold else {})

@@ -1,8 +1,10 @@
 """Every metric's definition, and the tally that counts them in the scheduler."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import product
 from typing import Any, Literal, NamedTuple
+
+from .breakdown import RAM, Reason, Release
 
 MetricKind = Literal["counter", "gauge", "histogram"]
 
@@ -88,6 +90,13 @@ HIT_TOKENS = _define(
 MISSED_TOKENS = _define(
     "missed_tokens", "counter", "Prompt tokens computed, by the reason.", labels=("reason",)
 )
+HELD_REQUESTS = _define("held_requests", "gauge", "Waiting requests that admission has held back.")
+HOLD_SECONDS = _define(
+    "hold_seconds", "histogram", "How long each was held.", (0.1, 0.5, 1, 5, 10, 30, 60, 120, 300)
+)
+RELEASED = _define(
+    "released_requests", "counter", "Held requests, by why they went.", labels=("why",)
+)
 QUARANTINED_BYTES = _define(
     "cpu_quarantined_bytes", "gauge", "RAM kept out of use for copies that are stuck."
 )
@@ -128,11 +137,16 @@ def series(name: str, *labels: object) -> str:
     return "/".join([name, *map(str, labels)])
 
 
-def series_at_start(ram: str, tiers: Sequence[str], reasons: Iterable[str]) -> list[str]:
+def series_at_start(tiers: Sequence[str]) -> list[str]:
     """All whose labels are known. `increase` misses the first step of a series that comes later."""
-    values = {"tier": tiers, "reason": list(reasons), "ever_used": ["false", "true"]}
+    values: dict[str, Sequence[str]] = {
+        "tier": tiers,
+        "reason": [*Reason],
+        "why": [*Release],
+        "ever_used": ["false", "true"],
+    }
     only_if_known = (CONFIG_INFO, TIER_USED_BYTES, TIER_CAPACITY_BYTES)
-    return [series(HIT_TOKENS, ram)] + [
+    return [series(HIT_TOKENS, RAM)] + [
         series(name, *labels)
         for name, metric in METRICS.items()
         if name not in only_if_known

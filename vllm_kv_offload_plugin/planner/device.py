@@ -36,12 +36,12 @@ class BlockPool:
         self.blocks: Sequence[protocols.Block] = blocks
         self.kv_event_queue: list[Any] = []
         self.cached: dict[bytes, Block] = {}
-        self._queues = [OrderedDict[Block, None]() for _ in range(3)]
-        self._empty, self._dropped_first, self._others = self._queues
+        self._queues = [OrderedDict[Block, None]() for _ in range(4)]
+        self._evicted_first, self._empty, self._dropped_first, self._others = self._queues
         self.free_blocks(self.blocks[1:])
 
     def get_num_free_blocks(self) -> int:
-        return len(self._empty) + len(self._dropped_first) + len(self._others)
+        return sum(map(len, self._queues))
 
     def get_cached_block(self, block_hash: bytes, groups: list[int], /) -> list[Any] | None:
         return [self.cached[block_hash]] if block_hash in self.cached else None
@@ -65,8 +65,8 @@ class BlockPool:
                 del block.queue[block]
                 block.queue = None
 
-    def free_blocks(self, blocks: Iterable[Any], /) -> None:
-        self._release(blocks, self._empty, self._others)
+    def free_blocks(self, blocks: Iterable[Any], /, evict_first: bool = False) -> None:
+        self._release(blocks, self._empty, self._evicted_first if evict_first else self._others)
 
     def unpin_blocks(self, blocks: Iterable[Any], on_reuse: Callable[[Any], None]) -> None:
         for block in (blocks := list(blocks)):

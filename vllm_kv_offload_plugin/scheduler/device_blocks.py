@@ -5,7 +5,7 @@ hears of it. So a store's blocks are pinned, which keeps them from reuse, or els
 voids the store from the first reused block on.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -45,6 +45,10 @@ class Source:
     moved: list[Block] = field(default_factory=list)
 
 
+Spared = Mapping[int, bytes | None]
+"""By id, the former hash of blocks that vLLM has handed to a load which has not begun."""
+
+
 class Cached(NamedTuple):
     """Blocks in the device's prefix cache. One that is handed on loses its hash object for good."""
 
@@ -65,10 +69,12 @@ class Cached(NamedTuple):
         pairs = zip(self.blocks, self.hashes, strict=True)
         return [block for block, held in pairs if held and block.block_hash is held]
 
-    def intact(self) -> int:
+    def intact(self, spared: Spared) -> int:
         """How many of the first blocks still hold what they did."""
         for count, (block, held) in enumerate(zip(self.blocks, self.hashes, strict=True)):
-            if not held or block.block_hash is not held:
+            if not held or (
+                block.block_hash is not held and spared.get(block.block_id) is not held
+            ):
                 return count
         return len(self.blocks)
 
@@ -92,6 +98,12 @@ class DeviceBlocks:
         """Have vLLM hand these on before other cached blocks, and their last one first."""
         intact = cached.intact_blocks()
         self._pool.deprioritize_blocks(reversed(intact))  # type: ignore[attr-defined]
+
+    def hand_on_next(self, blocks: Sequence[Block]) -> None:
+        """Have vLLM hand these on before all others."""
+        free = [block for block in blocks if not block.ref_cnt]
+        self._pool.touch(free)
+        self._pool.free_blocks(free, evict_first=True)
 
     def pin(self, owner: object, blocks: Sequence[Block]) -> Source:
         self._pool.touch(blocks)

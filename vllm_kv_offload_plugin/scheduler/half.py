@@ -15,6 +15,7 @@ from ..storage.tier import Tier
 from ..vllm.model import Model
 from ..vllm.protocols import DeviceCache, Request, Step, Tables
 from . import params, setup
+from .admission import Admission
 from .backups import Backups
 from .device_blocks import DeviceBlocks
 from .fingerprints import Fingerprints
@@ -29,6 +30,7 @@ from .starvation import Starvation
 from .step_times import StepTimes
 from .stores import Stores
 from .stretches import Stretches
+from .swaps import Swaps
 from .tenants import tenants_by_salt
 from .transfers import Transfers
 from .withdrawn import WithdrawnSteps
@@ -79,20 +81,36 @@ class SchedulerHalf:
         self._spills = Spills(model, device, blocks, ram, transfers)
         self._stores = Stores(model, device, ram, transfers, self._spills, backups)
         in_step_frames = settings.sync_load_budget_bytes / max(plan.frame_bytes)
-        self._loads = Loads(model, device, ram, transfers, in_step_frames)
+        self._swaps = Swaps(ram, blocks, self._spills, transfers)
+        self._loads = Loads(
+            model, device, ram, transfers, self._spills, self._swaps, in_step_frames
+        )
         self._starvation = Starvation(
             blocks, settings.lookup_timeout_s, settings.transfer_timeout_s
         )
+        self._admission = None
+        if settings.max_hold_s and ram.attention_chunks:
+            has_tiers = any(tier.reads and tier.writes for tier in traits)
+            self._admission = Admission(
+                model,
+                pool,
+                ram,
+                self._spills,
+                self._times.prefill_rate,
+                observer.tally,
+                settings.max_hold_s,
+                has_tiers,
+            )
         self._lookups = Lookups(
             ram,
             self._loads,
             self._spills,
             self._tiers.prefetches,
             self._starvation,
+            self._admission,
             settings.lookup_timeout_s,
         )
         self._withdrawn = WithdrawnSteps(model, pool) if model.has_priorities else None
-        self._has_tiers = bool(tiers)
         self._fingerprints = Fingerprints(
             device,
             jobs,
@@ -114,7 +132,10 @@ class SchedulerHalf:
         logger.info("The KV pool is ready, and offloading begins.")
 
     def add_request(self, request: Request) -> None:
-        context = params.context_of(request, self._settings.priority_range, self._tenants)
+        self._ram.now = self._clock()
+        context = params.context_of(
+            request, self._settings.priority_range, self._tenants, self._ram.now
+        )
         tracked = Tracked(request, context, self._model, self._device)
         if not self._is_pool_ready:
             tracked.max_load_tokens = tracked.max_offload_tokens = 0
@@ -128,6 +149,8 @@ class SchedulerHalf:
         self._fingerprints.add_request(tracked)
         self._tiers.prefetches.add(tracked)
         self._expect(tracked)
+        if self._admission:
+            self._admission.arrived(tracked)
 
     def _requeue(self, tracked: Tracked) -> None:
         if tracked.hit_tokens is None:
@@ -178,13 +201,14 @@ class SchedulerHalf:
         if tracked.hit_tokens is None:
             prefetches.note_setbacks(tracked.context, hit.start)
             self._observer.started(tracked, lookup, hit)
+            if self._admission:
+                self._admission.started(tracked, hit.stop)
         tracked.hit_tokens = hit.stop
         self._stores.begin(tracked)
         if tracked.hints.returns_in_s:
             self._ram.hints.foresee(tracked.context, tracked.hints.returns_in_s)
         if hit:
-            blocks = self._loads.start(tracked, tables, hit, fetch)
-            self._spills.load_started(tracked, 0 if fetch else load_tokens, blocks)
+            self._loads.start(tracked, tables, hit, fetch)
         prefetches.remove(tracked.context)
 
     def _preempted(self, tracked: Tracked) -> None:
@@ -201,7 +225,6 @@ class SchedulerHalf:
         self._stops_loading(tracked)
 
     def _stops_loading(self, tracked: Tracked) -> None:
-        self._spills.load_ended(tracked)
         if self._loads.tails:
             self._loads.tails.loaders.discard(tracked)
 
@@ -214,21 +237,22 @@ class SchedulerHalf:
             self._withdrawn.note_step(step)
         if not scheduled:
             self._starvation.nothing_ran(self._requests.values(), now)
-        self._ram.step()
-        self._loads.end_step()
+        self._ram.step(self._times.depth_cost)
+        self._loads.plan_step()
         for new in step.scheduled_new_reqs:
             tracked = self._requests[new.req_id]
             tracked.enter(Phase.RUNNING)
             self._stops_loading(tracked)
             self._observer.accounting.ran(tracked.breakdown, new.num_computed_tokens)
         self._stores.plan_step(scheduled)
-        self._spills.plan_step(step.total_num_scheduled_tokens)
+        self._spills.plan_step(step.total_num_scheduled_tokens, self._swaps.exposed_chunks)
         if self._loads.tails:
             self._loads.tails.plan_step(step, self._requests)
-        if self._has_tiers:
-            self._times.planned(step, now)
-            if self._fingerprints.may_use_tiers:
-                self._tiers.plan_step()
+        self._times.planned(step, self._requests, now)
+        if self._admission:
+            self._admission.plan_step(is_empty=not scheduled)
+        if self._fingerprints.may_use_tiers:
+            self._tiers.plan_step()
         loads, stores = self._transfers.plan_step()
         only_waits = not scheduled and self._all_wait()
         orders = (
@@ -261,8 +285,7 @@ class SchedulerHalf:
     def end_step(self) -> Sequence[Event]:
         """Returns the step's KV events."""
         self._blocks.postpone_reuse()
-        if self._has_tiers:
-            self._times.ended(self._clock())
+        self._times.ended(self._clock())
         return self._observer.events.take()
 
     def hits_by_tier(self, request: Request) -> dict[str, int]:
@@ -277,6 +300,8 @@ class SchedulerHalf:
         stored_chunks = self._stores.finish(tracked, has_blocks)
         self._follow_hints(tracked, stored_chunks)
         self._observer.finished(tracked)
+        if self._admission:
+            self._admission.finished(tracked)
         self._lose_blocks(tracked, Phase.FINISHED)
         self._lookups.take(tracked)
         self._starvation.finished(tracked)
@@ -285,9 +310,11 @@ class SchedulerHalf:
         if self._withdrawn:
             self._withdrawn.finished(request)
         self._ram.request_finished(tracked.context)
-        return params.explain(
+        reply = params.explain(
             request, tracked.context, tracked.breakdown, self._settings.allow_explain
         )
+        params.keep_only_small(tracked.context)
+        return reply
 
     def _follow_hints(self, tracked: Tracked, stored_chunks: int) -> None:
         """When the request ends, so that they cover its answer, and their time starts now."""
@@ -295,9 +322,10 @@ class SchedulerHalf:
         if hints.returns_in_s:
             self._ram.hints.foresee(context, hints.returns_in_s)
         for lease_id, ttl_s in hints.retains.items() if stored_chunks else ():
-            name = (context.tenant, lease_id)
-            if not self._ram.hints.retain(name, tracked.current_keys(), stored_chunks, ttl_s):
-                _warn("A cpu.retain hint was not granted: max_retained_share of RAM is retained.")
+            if not self._ram.hints.retain(
+                context.tenant, lease_id, tracked.current_keys(), stored_chunks, ttl_s
+            ):
+                _warn("A cpu.retain hint was not granted: too much is retained already.")
 
     def give_way(self) -> bool:
         """The device is out of blocks. Returns whether some were freed for it."""
@@ -316,6 +344,7 @@ class SchedulerHalf:
     def reset(self) -> None:
         self._observer.gauges.update(self._blocks.quarantined_blocks)
         self._transfers.cancel_all()
+        self._swaps.reset()
         self._ram.reset()
         # Requests that keep their blocks hold KV from before the reset, and must not store it.
         self._stores.end_all()

@@ -11,7 +11,9 @@ from ..vllm.model import Model
 from ..vllm.protocols import DeviceCache, Tables
 from .prompt_tails import PromptTails
 from .requests import Tracked
+from .spills import Spills
 from .stretches import Stretches
+from .swaps import Swaps
 from .transfers import Piece, Then, Transfers
 
 
@@ -22,10 +24,13 @@ class Loads:
         device: DeviceCache,
         ram: Ram,
         transfers: Transfers,
+        spills: Spills,
+        swaps: Swaps,
         in_step_frames: float,
     ) -> None:
         """Each step may load up to `in_step_frames` just before its forward pass."""
         self._ram, self._transfers, self._stretches = ram, transfers, Stretches(model, device)
+        self._spills, self._swaps = spills, swaps
         self._device_caches = device.enable_caching
         self.tails = PromptTails(model, device, ram, transfers) if model.has_tails else None
         self._loaders: dict[bytes, ReqContext] = {}
@@ -35,7 +40,19 @@ class Loads:
         self._reserved: list[Slots] | None = None
         """For the latest lookup, if its load is to run within the step."""
 
-    def reserve_in_step(self, tracked: Tracked, hit: range) -> bool:
+    def before_lookup(self, tracked: Tracked) -> None:
+        self._drop_reservation()
+        self._swaps.before_lookup(tracked.current_keys())
+
+    def offer(self, tracked: Tracked, hit: range, is_streamed: bool) -> bool:
+        """vLLM is about to be promised these tokens. Returns whether it must wait for them."""
+        if not is_streamed and self._reserve_in_step(tracked, hit):
+            return False
+        if self._ram.spilling.is_on:
+            self._swaps.make_way(len(hit) / self._ram.layout.chunk_tokens + self._ram.point_chunks)
+        return True
+
+    def _reserve_in_step(self, tracked: Tracked, hit: range) -> bool:
         """Whether the load of these tokens is small enough for the request to run at once.
 
         Such a load must not fail, so the managers are asked for it before vLLM is answered.
@@ -54,23 +71,21 @@ class Loads:
         ]
         self._reserved = [slots for slots in found if slots]
         if None in found:
-            self.drop_reservation()
+            self._drop_reservation()
         return self._reserved is not None
 
-    def drop_reservation(self) -> None:
+    def _drop_reservation(self) -> None:
         for slots in self._reserved or ():
             self._ram.slots.settle(slots, len(slots.blocks))
         self._reserved = None
 
-    def end_step(self) -> None:
-        self.drop_reservation()
+    def plan_step(self) -> None:
+        self._swaps.plan_step()
+        self._drop_reservation()
         self._budget_left = self._step_budget
 
-    def start(self, tracked: Tracked, tables: Tables, hit: range, fetch: Fetch | None) -> int:
-        """Fill the blocks that vLLM has just allocated, and return how many they are.
-
-        With a `fetch`, the tokens come straight from the tiers.
-        """
+    def start(self, tracked: Tracked, tables: Tables, hit: range, fetch: Fetch | None) -> None:
+        """Fill the blocks that vLLM has just allocated: with a `fetch`, straight from the tiers."""
         owner, size = tracked.owner(), self._ram.layout.chunk_tokens
         then = partial(self._ended, owner.context)
         has_tail = self.tails is not None and hit.stop % size > 0
@@ -81,7 +96,10 @@ class Loads:
             self._reserved = None
             self._budget_left -= sum(len(piece.slots.frames) for piece in pieces)
             self._transfers.load(owner, pieces, then, is_in_step=True)
-            return sum(len(piece.on_device) for piece in pieces)
+            self._spills.note_taken(sum(len(piece.on_device) for piece in pieces))
+            return
+        self._spills.note_loaded(len(hit) / size)
+        self._swaps.allocated(owner.context, (b for target in targets for b in target.on_device))
         if self._device_caches and hit.stop // size > hit.start // size:
             # Others with the same prefix may wait for this load, and then hit on the device.
             key = self._first_keys[owner.context] = owner.keys[hit.start // size]
@@ -92,7 +110,6 @@ class Loads:
             self._stream(tracked, targets, fetch)
         else:
             self._from_ram(tracked, tables, hit, [t for t in targets if t.on_device])
-        return sum(len(target.on_device) for target in targets)
 
     def _stream(self, tracked: Tracked, targets: list[Stretch], fetch: Fetch) -> None:
         stretches = []
@@ -133,6 +150,7 @@ class Loads:
             self._transfers.fail_load(owner, pieces, then)
 
     def _ended(self, context: ReqContext, success: bool) -> None:
+        self._swaps.load_ended(context)
         if not success:
             self.forget(context)
 

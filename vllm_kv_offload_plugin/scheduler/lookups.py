@@ -6,6 +6,7 @@ from ..cache.context import ReqContext
 from ..cache.lookup import Answer, longest_expected, longest_ready
 from ..cache.ram import Ram
 from ..tiering.prefetch import Prefetches
+from .admission import Admission
 from .loads import Loads
 from .phases import Phase
 from .requests import Tracked
@@ -35,10 +36,12 @@ class Lookups:
         spills: Spills,
         prefetches: Prefetches,
         starvation: Starvation,
+        admission: Admission | None,
         timeout_s: float,
     ) -> None:
         self._ram, self._loads, self._spills, self._prefetches = ram, loads, spills, prefetches
         self._tails, self._starvation, self._timeout_s = loads.tails, starvation, timeout_s
+        self._admission = admission
         self._latest: dict[Tracked, Lookup] = {}
 
     def peek(self, tracked: Tracked) -> bool:
@@ -48,21 +51,24 @@ class Lookups:
 
     def answer(self, tracked: Tracked, device_tokens: int) -> tuple[int | None, bool]:
         """The tokens to load, or None to be asked again, and whether it must wait for them."""
-        self._loads.drop_reservation()
+        self._loads.before_lookup(tracked)
         if self._starvation.steps_aside(tracked, self._ram.now):
             return None, False
         tokens = self._tokens(tracked, device_tokens)
+        if tokens is None:
+            return None, False
+        if self._admission and self._admission.holds(tracked, device_tokens + tokens):
+            tracked.enter(Phase.HELD)
+            self._latest[tracked].deferred_since = None
+            return None, False
         if not tokens:
-            return tokens, False
+            return 0, False
         if self._starvation.load_never_fits(tracked, self._ram.now):
             return 0, False
         if self._tails and not self._tails.leaves_blocks(tracked):
             return 0, False
-        hit, is_streamed = (
-            range(device_tokens, device_tokens + tokens),
-            self._latest[tracked].is_streamed,
-        )
-        return tokens, is_streamed or not self._loads.reserve_in_step(tracked, hit)
+        hit = range(device_tokens, device_tokens + tokens)
+        return tokens, self._loads.offer(tracked, hit, self._latest[tracked].is_streamed)
 
     def _tokens(self, tracked: Tracked, device_tokens: int) -> int | None:
         lookup = self._latest.get(tracked) or self._latest.setdefault(tracked, Lookup())
@@ -84,7 +90,7 @@ class Lookups:
         if is_coming and self._may_wait(lookup):
             tracked.enter(Phase.READING)
             return None
-        if tracked.phase in (Phase.PROBING, Phase.READING):
+        if tracked.phase in (Phase.PROBING, Phase.READING, Phase.HELD):
             tracked.enter(Phase.QUEUED)
         lookup.expected_tokens = expected
         if lookup.is_streamed:

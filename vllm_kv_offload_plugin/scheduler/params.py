@@ -2,7 +2,8 @@
 
 import reprlib
 from collections.abc import Callable, Mapping
-from typing import Any
+from itertools import islice
+from typing import Any, cast
 from weakref import WeakSet
 
 from ..cache.context import ReqContext
@@ -14,6 +15,7 @@ from .tenants import tenant_of
 UNLIMITED = 1 << 62
 _LONGEST_NAME = 256
 _MOST_MATCHERS = 16
+_MOST_KEPT = 64
 
 _warn = ThrottledWarning()
 # MultiConnector raises if two of its connectors answer with the same key.
@@ -21,7 +23,7 @@ _explained: WeakSet[Request] = WeakSet()
 
 
 def context_of(
-    request: Request, priority_range: tuple[int, int], tenants: dict[str, str] | None = None
+    request: Request, priority_range: tuple[int, int], tenants: dict[str, str] | None, now: float
 ) -> ReqContext:
     params = request.kv_transfer_params
     if params is None:
@@ -32,14 +34,27 @@ def context_of(
     priority = checked(params, "priority", 0, "a whole number", lambda value: type(value) is int)
     return ReqContext(
         request.request_id,
-        params,
+        dict(params),
         request.num_prompt_tokens,
         checked(params, "tenant", None, "a short string", _is_name)
         if tenants is None
         else tenant_of(request.cache_salt, tenants),
         min(max(priority, priority_range[0]), priority_range[1]),
         request.kv_hints,
+        now,
     )
+
+
+def keep_only_small(context: ReqContext) -> None:
+    """A spill or a hint may keep a finished request's context for as long as its client likes."""
+    if params := cast(dict[str, Any], context.kv_transfer_params):
+        small = [
+            (name, value)
+            for name, value in islice(params.items(), _MOST_KEPT)
+            if _is_name(name) and (type(value) in (bool, int, float) or _is_name(value))
+        ]
+        params.clear()
+        params.update(small)
 
 
 def explain(

@@ -6,9 +6,11 @@ from enum import IntEnum, auto
 class Phase(IntEnum):
     QUEUED = auto()
     PROBING = auto()
-    """Its lookup is deferred until the tiers have said what they hold, and RAM has room for it."""
+    """Its lookup is deferred until the tiers have said what they hold, and that fits in RAM."""
     READING = auto()
     """Its lookup is deferred for KV that is on its way: to RAM, or for another to the device."""
+    HELD = auto()
+    """Its lookup is deferred by admission."""
     LOADING = auto()
     """It has device blocks, which any connector may be filling. No step has run on them yet."""
     RUNNING = auto()
@@ -21,7 +23,8 @@ WITH_BLOCKS = frozenset({Phase.LOADING, Phase.RUNNING})
 _AFTER_A_LOOKUP = {Phase.PROBING, Phase.READING, Phase.LOADING, Phase.FINISHED}
 
 NEXT_PHASES: dict[Phase, set[Phase]] = {
-    Phase.QUEUED: _AFTER_A_LOOKUP,
+    Phase.QUEUED: _AFTER_A_LOOKUP | {Phase.HELD},
+    Phase.HELD: _AFTER_A_LOOKUP | {Phase.QUEUED},
     Phase.PROBING: _AFTER_A_LOOKUP | {Phase.QUEUED},
     Phase.READING: _AFTER_A_LOOKUP | {Phase.QUEUED},
     Phase.LOADING: {Phase.RUNNING, Phase.PREEMPTED, Phase.FINISHED},

@@ -85,6 +85,7 @@ class Transfers:
         self._to_copy_out: list[tuple[_Transfer, Piece]] = []
         self._loads: dict[_Transfer, None] = {}
         """Those whose end vLLM has not been sent."""
+        self._held_loads: set[ReqContext] = set()
         self._writes: dict[Writer, deque[_Transfer]] = {}
 
     def store(self, owner: Owner, pieces: list[Piece], then: Then | None = None) -> None:
@@ -138,6 +139,10 @@ class Transfers:
             parts = [Part(s.group.index, s.blocks, (), s.extent) for s in dense]
             transfer.is_draining = True
             writer.write(owner, used_ns, parts, partial(self._skip_present, transfer))
+
+    def hold_load(self, context: ReqContext, is_held: bool) -> None:
+        """Meanwhile nothing is copied to the request's blocks, and vLLM keeps them for it."""
+        (self._held_loads.add if is_held else self._held_loads.discard)(context)
 
     def unpin(self, context: ReqContext) -> None:
         """The request has no blocks any more. It leaves no pins, and is sent no more pieces."""
@@ -206,7 +211,8 @@ class Transfers:
                 break
             self._read(transfer, self._take(transfer, slots), tier)
         # vLLM may reuse the request's blocks as soon as it hears that the load has ended.
-        return None if transfer.is_draining else self._copy_in(transfer)
+        must_wait = transfer.is_draining or context in self._held_loads
+        return None if must_wait else self._copy_in(transfer)
 
     def _advance_writes(self, writer: Writer, queue: deque[_Transfer]) -> None:
         ram, moving = self._ram, [*islice(queue, _MOST_WRITES_MOVING)]

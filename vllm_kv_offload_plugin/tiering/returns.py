@@ -52,8 +52,7 @@ class Returns:
         owner = request.owner()
         if len(self._heap) >= _MOST_RETURNS or self._chunks + len(owner.keys) > _MOST_CHUNKS:
             return False
-        # Client input of any size must not be kept for as long as a client likes.
-        context = replace(request.context, kv_transfer_params={}, kv_hints=None)
+        context = replace(request.context, kv_hints=None)
         entry = _Return(
             context,
             owner._replace(context=context),

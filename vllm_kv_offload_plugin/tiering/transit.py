@@ -7,8 +7,8 @@ from ..cache.host_cache import frames_to_resume
 from .link import TierTraits
 from .request import Stretch
 
-# This much costs under half a point of hits, and carries several steps of prefill at once.
-_SHARE = 1 / 64
+# This much costs about half a point of hits, and mostly carries a step of prefill or more.
+_SHARE = 1 / 32
 
 
 def transit_frames(

@@ -12,7 +12,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
 )
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
-from ..observe.breakdown import RAM, Reason
+from ..observe.breakdown import RAM
 from ..observe.metrics import (
     CONFIG_INFO,
     METRICS,
@@ -107,7 +107,7 @@ class PromMetrics(KVConnectorPromMetrics):
         self._collectors = {name: self._collector(name, m) for name, m in METRICS.items()}
         tiers = [label(position, tier) for position, tier in enumerate(self._tiers)]
         for engine in self.per_engine_labelvalues:
-            for name in series_at_start(RAM, tiers, Reason):
+            for name in series_at_start(tiers):
                 self._recorders[engine, name] = self._recorder(engine, name)
             for tier in tiers:
                 self._recorders[engine, series(TIER_UP, tier)](1)

@@ -21,6 +21,14 @@ def bucket_of(ages: Floats) -> NDArray[np.intp]:
     return np.searchsorted(EDGES[1:-1], ages, side="right")
 
 
+def exposure_of(ages: Floats, reused: Floats) -> tuple[Floats, Floats]:
+    """For each bucket: the reuses in it, and how many of these spells have passed through it."""
+    last = bucket_of(ages)
+    ending = np.bincount(last, minlength=BUCKETS)
+    exposure = ending[::-1].cumsum()[::-1] - ending / 2
+    return np.bincount(last, reused, BUCKETS).astype(float), exposure
+
+
 def fit_hazards(events: Floats, exposure: Floats) -> Floats:
     """Where there is little evidence, a bucket's hazard follows the one before it."""
     hazards, previous = np.empty(BUCKETS), 1.0

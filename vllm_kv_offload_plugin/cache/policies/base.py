@@ -42,6 +42,9 @@ class Policy(ABC):
     def observe(self, path: Sequence[Run], context: ReqContext, now: float) -> None:  # noqa: B027
         """See a request once, device hits included, before its runs count the sighting."""
 
+    def answered(self, path: Sequence[Run], now: float) -> None:  # noqa: B027
+        """The request on this path has finished. None of its runs is a candidate yet."""
+
     def may_join(self, upper: Run, lower: Run) -> bool:
         """Whether `lower` may take in its parent, and keep its own `note` and `sightings`.
 

@@ -1,6 +1,7 @@
 """Evicts the tail with the fewest expected hits for its space and time, and declines worse ones.
 
-It learns from all requests, cached or not, so its own evictions don't bias what it learns.
+It learns from all requests, cached or not, so its own evictions don't bias what it learns. An age
+runs from an answer to the next arrival, since KV is not its to evict while a request waits or runs.
 """
 
 from collections.abc import Iterator, Sequence
@@ -101,6 +102,7 @@ class HazardPolicy(_ByValue):
         self._requests += 1
         if not path:
             return
+        arrived_at = min(context.arrived_at, now)
         known = path[: next((n for n, run in enumerate(path) if run.note is None), len(path))]
         new = path[len(known) :]
         seen = known[-1].end if known else 0
@@ -109,7 +111,7 @@ class HazardPolicy(_ByValue):
         turn, gap, mean_gap = 0, 0.0, 0.0
         if follows_up:
             spell, birth_turn = known[-1].note.spell, known[-1].note.birth_turn
-            turn, gap = birth_turn + known[-1].sightings, _log_gap(now - spell.opened_at)
+            turn, gap = birth_turn + known[-1].sightings, _log_gap(arrived_at - spell.opened_at)
             mean_gap = spell.mean_gap + (gap - spell.mean_gap) * (_GAP_SMOOTHING if turn > 1 else 1)
         turn_level = turn if turn < 4 else 2 + int(log2(turn))
         suffix_level = _size_level(context.prompt_tokens - seen * self._chunk_tokens)
@@ -120,8 +122,8 @@ class HazardPolicy(_ByValue):
             return self._open(runs, traits, now, mean_gap)
 
         stretches = [list(runs) for _, runs in groupby(known, lambda run: run.note.spell.request)]
-        ages = [now - runs[-1].note.spell.opened_at for runs in stretches]
-        self._close(known, now)
+        ages = [arrived_at - runs[-1].note.spell.opened_at for runs in stretches]
+        self._close(known, arrived_at, now)
         for runs, age in zip(stretches, ages, strict=True):
             is_chain = follows_up and runs is stretches[-1]
             kind = SpellKind.CHAIN if is_chain else SpellKind.SHARED
@@ -138,11 +140,11 @@ class HazardPolicy(_ByValue):
         number = self._model.open(traits, now)
         return _Spell(traits, now, number, runs[0].start, runs[-1].end, self._requests, mean_gap)
 
-    def _close(self, known: Sequence[Run], now: float) -> None:
+    def _close(self, known: Sequence[Run], arrived_at: float, now: float) -> None:
         # A request may turn off inside a spell, and go on in a branch that is known too.
         for spell, seen in {run.note.spell: run.end for run in known}.items():
             share = min((seen - spell.start) / (spell.end - spell.start), 1.0)
-            self._model.close(spell.number, now, share)
+            self._model.close(spell.number, arrived_at, share)
             if share < 1:  # The runs below the match still refer to it, as what is left.
                 kind = SpellKind.LEFT_MOST if share < 0.5 else SpellKind.LEFT_TIP
                 spell.traits = bytes([kind]) + spell.traits[1:]
@@ -171,6 +173,12 @@ class HazardPolicy(_ByValue):
         )
         for run in branch:
             run.note = _Note(spell, run.note.birth_turn)
+
+    def answered(self, path: Sequence[Run], now: float) -> None:
+        for run in path:
+            if run.note and (spell := run.note.spell).opened_at < now:
+                spell.opened_at = now
+                self._model.restart(spell.number, now)
 
     def for_device(self) -> Policy:
         return self._on_device

@@ -7,7 +7,7 @@ in a large RAM, where following each small difference loses to LRU about as ofte
 import numpy as np
 from numpy.typing import NDArray
 
-from .ages import BUCKETS, Floats, bucket_of, fit_hazards, hits_per_second
+from .ages import BUCKETS, Floats, exposure_of, fit_hazards, hits_per_second
 
 _SHARE_OF_RETURNS_IN_TIME = 0.95
 # An overdue spell stands out from those of its age only by what exceeds this factor.
@@ -17,10 +17,7 @@ _DOUBT = 4.0
 class Overdue:
     def __init__(self, ages: Floats, reused: Floats) -> None:
         """From conversations' spells, open ones included."""
-        last = bucket_of(ages)
-        events = np.bincount(last, reused, BUCKETS).astype(float)
-        ending = np.bincount(last, minlength=BUCKETS)
-        exposure = ending[::-1].cumsum()[::-1] - ending / 2
+        events, exposure = exposure_of(ages, reused)
         first = 1 + np.searchsorted(events.cumsum(), _SHARE_OF_RETURNS_IN_TIME * events.sum())
         buckets = np.arange(BUCKETS)
         self._doubt = np.where(buckets < first, 1.0, _DOUBT)

@@ -84,6 +84,10 @@ class SurvivalModel:
         self._spells += 1
         return self._spells - 1
 
+    def restart(self, number: int, now: float) -> None:
+        if number >= self._spells - _REMEMBERED_SPELLS:
+            self._opened_at[number % _REMEMBERED_SPELLS] = now
+
     def close(self, number: int, now: float, reused_share: float) -> None:
         if number >= self._spells - _REMEMBERED_SPELLS:
             row = number % _REMEMBERED_SPELLS
@@ -117,7 +121,7 @@ class SurvivalModel:
         count = min(self._spells, _REMEMBERED_SPELLS)
         traits, reused = self._traits[:count].copy(), self._reused[:count].copy()
         ages = np.minimum(self._closed_at[:count], now) - self._opened_at[:count]
-        ages *= self._pace[:count]
+        ages = np.maximum(ages, 0) * self._pace[:count]
         fit = self._base.copy(), self._level.copy(), self._factor.copy()
         work = 0
         for kind in SpellKind:
@@ -162,7 +166,11 @@ def _refit_kind(
     exposure += np.bincount(last, in_last, BUCKETS)
     events = np.bincount(last, reused, BUCKETS).astype(float)
     if kind is SpellKind.EXPECTED:
-        base[:] = _PRIOR_OF_EXPECTED * (events + 1) / (exposure * _PRIOR_OF_EXPECTED + 1)
+        # Hints that never come true lower the whole curve, or its short buckets would stay high.
+        prior = _PRIOR_OF_EXPECTED * min(
+            (events.sum() + 1) / (exposure @ _PRIOR_OF_EXPECTED + 1), 1
+        )
+        base[:] = prior * (events + 1) / (exposure * prior + 1)
     else:
         base[:] = fit_hazards(events, exposure)
     yield
@@ -175,11 +183,11 @@ def _refit_kind(
     for feature, values in enumerate(columns):
         yield
         old = factor[feature].copy()
-        cells = values * _BANDS + last_band
-        events = np.bincount(cells, reused, old.size).astype(float).reshape(old.shape)
+        places = values * _BANDS + last_band
+        events = np.bincount(places, reused, old.size).astype(float).reshape(old.shape)
         without = _sum_by(values, expected, FEATURE_VALUES) / old
-        shape = old / level[feature][:, None]
-        level[feature] = _shrunk(events.sum(axis=1), (without * shape).sum(axis=1))
+        by_age = old / level[feature][:, None]
+        level[feature] = _shrunk(events.sum(axis=1), (without * by_age).sum(axis=1))
         column = level[feature][:, None]
         factor[feature] = column * _shrunk(events, without * column)
         yield
