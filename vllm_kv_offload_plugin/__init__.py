@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from .cache.keys import Keys
     from .cache.manager import OffloadingManager
     from .cache.policies.base import Policy
-    from .cache.tree import Run
+    from .cache.prefixes.tree import Run
     from .cache.view import CacheView
     from .config import ConfigError, Settings
     from .connector import KVOffloadConnector
@@ -73,7 +73,7 @@ _HOMES = {
     "Purpose": ".cache.context",
     "Record": ".storage.tier",
     "ReqContext": ".cache.context",
-    "Run": ".cache.tree",
+    "Run": ".cache.prefixes.tree",
     "Settings": ".config",
     "Sighting": ".cache.host_cache",
     "Slots": ".cache.host_cache",

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from vllm_kv_offload_plugin.cache.host_cache import Use
-from vllm_kv_offload_plugin.cache.tree import HIT, LOOSE, PENDING
+from vllm_kv_offload_plugin.cache.prefixes.tree import HIT, LOOSE, PENDING
 
 
 def runs_of(cache):

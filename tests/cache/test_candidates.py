@@ -6,7 +6,7 @@ import pytest
 
 from vllm_kv_offload_plugin.cache.policies.candidates import Candidates
 from vllm_kv_offload_plugin.cache.policies.survival import FEATURES, SurvivalModel
-from vllm_kv_offload_plugin.cache.tree import Run
+from vllm_kv_offload_plugin.cache.prefixes.tree import Run
 
 from .driver import Driver
 

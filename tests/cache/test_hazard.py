@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from vllm_kv_offload_plugin.cache.context import ReqContext
 from vllm_kv_offload_plugin.cache.groups import Kind
 from vllm_kv_offload_plugin.cache.policies import POLICIES
 from vllm_kv_offload_plugin.cache.policies.survival import SurvivalModel
@@ -191,3 +192,28 @@ def test_a_higher_priority_stays_longer(policy, priority, kept):
     for number in range(6):
         driver.ask(chunks(number, 10))
     assert driver.peek(chunks("first", 10)) == kept
+
+
+def hits_beside_a_client_that_never_returns(says_in_s):
+    driver, rng, chats, hits = Driver(400, policy="hazard"), random.Random(0), [], 0
+    for number in range(3000):
+        driver.cache.now += 0.25
+        if number % 2:
+            prompt, context = chunks(("liar", number), 10), ReqContext("liar", prompt_tokens=10)
+            driver.ram.touch(keys_of(prompt), context)
+            if says_in_s:
+                driver.ram.hints.foresee(context, says_in_s)
+            driver.complete(driver.begin(prompt, context)[1])
+            driver.finish(context)
+        elif len(chats) > 30 and rng.random() < 0.6:
+            chats.append(chat := [*chats.pop(rng.randrange(len(chats))), number])
+            hits += driver.ask(chat, after_s=0) * (number > 1000)
+        else:
+            chats = [*chats[-40:], chunks(number, 10)]
+            driver.ask(chats[-1], after_s=0)
+    return hits
+
+
+def test_hint_that_never_comes_true_costs_the_others_next_to_nothing():
+    hits = [hits_beside_a_client_that_never_returns(says_in_s) for says_in_s in (None, 1)]
+    assert hits[1] >= 0.95 * hits[0] > 0

@@ -1,7 +1,7 @@
 import pytest
 
+from vllm_kv_offload_plugin.cache.forecast.spacing import spaced_points
 from vllm_kv_offload_plugin.cache.groups import Kind, KVGroup, KVLayout
-from vllm_kv_offload_plugin.cache.spacing import spaced_points
 
 LAYOUT = KVLayout((KVGroup(0, Kind.FULL, 512), KVGroup(1, Kind.MAMBA, 512)), 512)
 

@@ -196,7 +196,8 @@ def test_load_is_not_offered_again_after_another_connectors_has_failed(start):
 
 
 def test_load_that_cannot_fit_beside_a_failed_ones_reservation_is_computed(start):
-    world = start("full", device_blocks=21, priority=True, settings={"weights_are_fixed": True})
+    settings = {"weights_are_fixed": True, "lookup_timeout_s": 0.3}  # It outlasts a late load.
+    world = start("full", device_blocks=21, priority=True, settings=settings)
     stored(world, ask(120), ask(120, seed=1))
     world.fates["load"].append("late")
     requests = [world.submit("fails", ask(120), urgency=1)]

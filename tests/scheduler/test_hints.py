@@ -114,3 +114,21 @@ def test_nonsense_never_stops_a_request(start, value):
     world = small_ram(start, "hazard", tiers=[{}])
     world.serve(ask(41), returns_in_s=value, finished=value if value is not True else 1)
     assert world.serve(ask(41), hints=["cpu.returns"], lease={"in_s": value}) == 40
+
+
+def test_tenant_retains_no_more_than_its_own_share(start):
+    quotas = {"greedy": 5 * 64, "other": 10 * 64}
+    world = small_ram(start, tenant_quotas=quotas, max_retained_share=0.9)
+    for seed in (0, 1):
+        lease = {"lease_id": str(seed)}
+        world.serve(ask(41, seed), tenant="greedy", hints=["cpu.retain"], lease=lease)
+    for seed in (2, 3):
+        world.serve(ask(41, seed), tenant="other")
+    assert [world.serve(ask(41, s), max_offload_tokens=0) for s in range(4)] == [40, 0, 40, 40]
+
+
+def test_only_small_parameters_outlast_a_request(start, mocker):
+    world = small_ram(start, tiers=[{}])
+    touch = mocker.spy(world.halves[0]._ram.managers[0], "touch")
+    world.serve(ask(41), returns_in_s=100, text="x" * 10_000, items=[0] * 10_000)
+    assert touch.call_args.args[1].kv_transfer_params == {"returns_in_s": 100}

@@ -73,6 +73,18 @@ def test_burst_that_outruns_the_copies_loses_hits_but_holds_nobody_up(start):
 
 
 @can_order
+def test_loads_that_take_the_whole_device_at_once_lose_nothing_of_it(start):
+    settings = {"eviction_policy": "lru", "cpu_bytes_to_use": 16 * PROMPT_BLOCKS * 64}
+    world = start("full", device_blocks=1 + 12 * PROMPT_BLOCKS, settings=settings)
+    cached(world, range(100, 140))
+    assert cached(world, range(22)) == 0
+    requests = [world.submit(f"burst {seed}", ask(33, seed, 1)) for seed in range(8)]
+    world.drain()
+    assert [world.hits[request] for request in requests] == [32] * 8
+    assert cached(world, range(8, 22)) == 14  # The stand-in model checks every page.
+
+
+@can_order
 def test_device_gives_up_a_finished_conversation_before_older_ones(start):
     world = engine(start, ram_prompts=2)
     cached(world, [*range(100, 130), 0])
@@ -85,11 +97,11 @@ def test_device_gives_up_a_finished_conversation_before_older_ones(start):
 def test_ram_may_drop_what_a_running_request_has_loaded(start):
     world = engine(start)
     cached(world, range(40))
-    request = world.submit("long", ask(33, 24, 6))
-    world.run_until(lambda: request.num_output_tokens == 2)
+    request = world.submit("long", ask(33, 24, 90))
+    world.run_until(lambda: request.num_output_tokens == 80)
     (lease,) = world.halves[0]._ram._cache.leases.values()
     assert world.hits[request] == 32
-    assert not any(run.resident for run in lease.tip.path())  # A spill has taken its room.
+    assert not any(run.resident for run in lease.tip.path())  # A spill has taken its frames.
 
 
 @can_order

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vllm_kv_offload_plugin.cache.costs import Rate, is_load_too_slow
+from vllm_kv_offload_plugin.cache.forecast.costs import Rate, is_load_too_slow
 from vllm_kv_offload_plugin.tiering import prefetch
 
 from ..simulation.copies import NEVER
@@ -360,7 +360,7 @@ def test_step_probes_for_a_bounded_number_of_requests_in_queue_order(start, monk
     world = start("full", tiers=[{}], settings={"lookup_timeout_s": 1})
     requests = [world.submit(str(seed), ask(20, seed)) for seed in range(10)]
     world.step()
-    unprobed = world.halves[0]._tiers.prefetches._unprobed
+    unprobed = world.halves[0]._waiting.tiers.prefetches._unprobed
     assert [waiting.request.request for waiting in unprobed] == requests[4:]
     world.drain()
     assert all(request.num_output_tokens == 2 for request in requests)

@@ -114,7 +114,7 @@ def test_request_that_may_not_read_external_kv_gets_none(start):
 def test_answer_is_stored_in_one_batch_unless_preemption_is_near(
     start, mocker, tight_share, stores
 ):
-    mocker.patch("vllm_kv_offload_plugin.scheduler.stores._TIGHT_SHARE", tight_share)
+    mocker.patch("vllm_kv_offload_plugin.scheduler.moving.stores._TIGHT_SHARE", tight_share)
     world = start("full")
     first = ask(9, output_tokens=140)
     world.submit("first", first)

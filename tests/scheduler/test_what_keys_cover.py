@@ -10,7 +10,7 @@ from vllm.config import WeightTransferConfig
 from vllm.lora.request import LoRARequest
 from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
 
-from vllm_kv_offload_plugin.scheduler.content_hashes import ContentHashes, NamedMedia
+from vllm_kv_offload_plugin.scheduler.naming.content_hashes import ContentHashes, NamedMedia
 
 from ..simulation import vllm_setup
 from ..simulation.scenario import TRANSFER_TIMEOUT_S

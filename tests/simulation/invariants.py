@@ -4,7 +4,7 @@ import pytest
 from vllm.v1.core.kv_cache_utils import maybe_convert_block_hash
 
 from vllm_kv_offload_plugin.cache.host_cache import Use
-from vllm_kv_offload_plugin.cache.tree import HIT, LOOSE
+from vllm_kv_offload_plugin.cache.prefixes.tree import HIT, LOOSE
 from vllm_kv_offload_plugin.scheduler.phases import Phase
 
 from ..cache.invariants import check_cache, check_idle_cache, runs_of
@@ -81,18 +81,19 @@ def check_drained(world):
     assert not world.scheduler.requests
     assert pool.num_gpu_blocks - 1 - pool.get_num_free_blocks() == world.quarantined_blocks
     for half in world.halves:
-        cache, tiers = half._ram._cache, half._tiers
+        cache, tiers = half._ram._cache, half._waiting.tiers
         assert cache.pool._holds.sum() == half._ram.slots.withheld_frames
         assert not (half.is_busy or half._blocks._pinned_blocks or tiers.prefetches._held_frames)
         assert not (cache.leases or cache.tails._coming)
         assert all(slots._use is Use.TAIL for slots in cache.outside)
-        parts = [part for part in vars(half).values() if part is not half._settings]
+        wholes = (half, half._movers, half._waiting)
+        parts = [p for whole in wholes for p in vars(whole).values() if p is not half._settings]
         parts += [
             half,
             tiers.prefetches,
-            half._stores._due,
-            half._stores._points,
-            half._loads.tails,
+            half._movers.stores._due,
+            half._movers.stores._points,
+            half._movers.loads.tails,
         ]
         left = [
             f"{type(part).__name__}.{name}"

@@ -7,20 +7,21 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from vllm_kv_offload_plugin import KVOffloadConnector
-from vllm_kv_offload_plugin.cache import index, lookup
+from vllm_kv_offload_plugin.cache import lookup
 from vllm_kv_offload_plugin.cache.frames import FramePool
 from vllm_kv_offload_plugin.cache.host_cache import HostCache
+from vllm_kv_offload_plugin.cache.prefixes import index
 from vllm_kv_offload_plugin.cache.ram import Ram
 from vllm_kv_offload_plugin.cache.tails import Tails
 from vllm_kv_offload_plugin.jobs import JobTable
-from vllm_kv_offload_plugin.scheduler.admission import Admission
-from vllm_kv_offload_plugin.scheduler.device_blocks import Cached, DeviceBlocks
-from vllm_kv_offload_plugin.scheduler.fingerprints import Fingerprints
-from vllm_kv_offload_plugin.scheduler.lookups import Lookups
+from vllm_kv_offload_plugin.scheduler.moving.device_blocks import Cached, DeviceBlocks
+from vllm_kv_offload_plugin.scheduler.moving.stores import Stores
+from vllm_kv_offload_plugin.scheduler.moving.swaps import Swaps
+from vllm_kv_offload_plugin.scheduler.moving.transfers import Transfers
+from vllm_kv_offload_plugin.scheduler.naming.fingerprints import Fingerprints
+from vllm_kv_offload_plugin.scheduler.queue.admission import Admission
+from vllm_kv_offload_plugin.scheduler.queue.lookups import Lookups
 from vllm_kv_offload_plugin.scheduler.requests import Tracked
-from vllm_kv_offload_plugin.scheduler.stores import Stores
-from vllm_kv_offload_plugin.scheduler.swaps import Swaps
-from vllm_kv_offload_plugin.scheduler.transfers import Transfers
 from vllm_kv_offload_plugin.storage.format import record
 from vllm_kv_offload_plugin.storage.format.pack import Pack
 from vllm_kv_offload_plugin.storage.records.chains import Chains

@@ -6,20 +6,21 @@ from unittest.mock import patch
 
 from vllm_kv_offload_plugin.cache.allocator import Allocator
 from vllm_kv_offload_plugin.cache.frames import FramePool
-from vllm_kv_offload_plugin.cache.index import Index
 from vllm_kv_offload_plugin.cache.manager import OffloadingManager
+from vllm_kv_offload_plugin.cache.prefixes.index import Index
+from vllm_kv_offload_plugin.cache.prefixes.victims import Victims
 from vllm_kv_offload_plugin.cache.spilling import Spilling
 from vllm_kv_offload_plugin.cache.tails import Tails
-from vllm_kv_offload_plugin.cache.victims import Victims
 from vllm_kv_offload_plugin.observe.breakdown import Release
-from vllm_kv_offload_plugin.scheduler import transfers
-from vllm_kv_offload_plugin.scheduler.admission import Admission
-from vllm_kv_offload_plugin.scheduler.device_blocks import DeviceBlocks
-from vllm_kv_offload_plugin.scheduler.lookups import Lookups
-from vllm_kv_offload_plugin.scheduler.spills import Spills
-from vllm_kv_offload_plugin.scheduler.stretches import Stretches
-from vllm_kv_offload_plugin.scheduler.swaps import Swaps
-from vllm_kv_offload_plugin.scheduler.transfers import Transfers
+from vllm_kv_offload_plugin.scheduler.moving import transfers
+from vllm_kv_offload_plugin.scheduler.moving.device_blocks import DeviceBlocks
+from vllm_kv_offload_plugin.scheduler.moving.spills import Spills
+from vllm_kv_offload_plugin.scheduler.moving.stretches import Stretches
+from vllm_kv_offload_plugin.scheduler.moving.swaps import Swaps
+from vllm_kv_offload_plugin.scheduler.moving.transfer import Transfer
+from vllm_kv_offload_plugin.scheduler.moving.transfers import Transfers
+from vllm_kv_offload_plugin.scheduler.queue.admission import Admission
+from vllm_kv_offload_plugin.scheduler.queue.lookups import Lookups
 from vllm_kv_offload_plugin.storage.format import record
 from vllm_kv_offload_plugin.storage.format.pack import Pack
 from vllm_kv_offload_plugin.storage.health import Health
@@ -74,7 +75,7 @@ _PROBES = {
     "tier paused": (Health, "allows", lambda allowed, *_: not allowed),
     "tier tried again": (Health, "allows", lambda allowed, health, _: allowed and not health.is_up),
     "prefetch waited for frames": (Prefetches, "_fits", lambda sent, *_: not sent),
-    "write waited for its stores": (transfers, "_cached_start", lambda found, *_: found is None),
+    "write waited for its stores": (transfers, "cached_start", lambda found, *_: found is None),
     "superseded point dropped": (Index, "_drop_superseded", lambda dropped, *_: dropped),
     "finished conversation evicted": (Victims, "choose", lambda run, *_: run and run.is_finished),
     "early read": (Prefetches, "_read", lambda _, __, p, *args: p.is_early and p.held_frames),
@@ -93,7 +94,7 @@ _PROBES = {
     "streamed load": _streamed(is_whole=True),
     "streamed load failed": _streamed(is_whole=False),
     "written from the device": (Transfers, "_filled", lambda _, __, t, p, n: t.writer and n),
-    "tier had what RAM lacked": (Transfers, "_skip_present", lambda _, __, t, w: w.first_missing),
+    "tier had what RAM lacked": (Transfer, "skip_attention", lambda _, t, layout, n: n),
     "waited for slots in transit": (Allocator, "in_transit", lambda slots, *_: not slots),
     "held": (Admission, "holds", lambda is_held, *_: is_held),
     **{f"released: {why}": (Admission, "started", partial(_released, why)) for why in Release},

@@ -76,7 +76,7 @@ def finish(world):
     for half in world.halves:
         world.reached["prefix retained"] += half._ram.hints.frames
         half._ram.hints.release_all()
-        half._tiers._returns.clear()
+        half._waiting.tiers._returns.clear()
     invariants.check_drained(world)
     stuck = world.reached["load never"] + world.reached["load late"]
     assert stuck or not world.errors, "a cache fault failed a request"
@@ -152,7 +152,7 @@ def _run_calm(world, rng):
         if s.tiers:  # The tier alone must give the same hits.
             assert world.reset(connector=True, new_weights=False)
         hit, expected = world.serve(script), reference.hit(script)
-        hit -= hit % s.chunk if world.halves[0]._loads.tails else 0
+        hit -= hit % s.chunk if world.halves[0]._movers.loads.tails else 0
         if compat.RELEASE != "0.34" or not s.has("mamba"):
             assert hit >= expected, f"hit {hit}, not {expected}"
             may_be_longer = s.match_unit or not exact
@@ -244,6 +244,6 @@ def state_of(world, request):
         return "loading"
     if tracked.phase is Phase.HELD:
         return "held"
-    if (lookup := half._lookups._latest.get(tracked)) and lookup.deferred_since is not None:
+    if (lookup := half._waiting.lookups._latest.get(tracked)) and lookup.deferred_since is not None:
         return "deferred"
     return "preempted" if request.status == RequestStatus.PREEMPTED else "queued"

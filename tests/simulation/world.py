@@ -25,7 +25,8 @@ from vllm.v1.request import Request, RequestStatus
 from vllm.v1.worker.gpu import kv_connector as runner_hooks
 
 from vllm_kv_offload_plugin import KVOffloadConnector
-from vllm_kv_offload_plugin.scheduler import admission, requests, step_times
+from vllm_kv_offload_plugin.scheduler import requests, step_times
+from vllm_kv_offload_plugin.scheduler.queue import admission
 from vllm_kv_offload_plugin.storage import runner
 from vllm_kv_offload_plugin.storage.format import grid, labels
 from vllm_kv_offload_plugin.tiering import transit

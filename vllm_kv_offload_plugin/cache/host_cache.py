@@ -5,16 +5,16 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
-from .accounts import Account, Accounts
 from .context import Purpose, ReqContext
+from .forecast.rewrites import Rewrites
 from .frames import FramePool, Frames
 from .groups import Kind, KVLayout
-from .index import Index, OnRemoval
 from .keys import Keys
 from .policies.base import Policy
-from .rewrites import Rewrites
+from .prefixes.accounts import Account, Accounts
+from .prefixes.index import Index, OnRemoval
+from .prefixes.tree import HIT, LOOSE, Run, RunBlocks, Units
 from .tails import Tails
-from .tree import HIT, LOOSE, Run, RunBlocks, Units
 
 
 class Sighting(NamedTuple):

@@ -5,7 +5,7 @@ from .frames import no_frames
 from .groups import Kind, KVGroup
 from .host_cache import HostCache, Lease, Sighting, Slots, Use
 from .keys import Keys
-from .tree import HIT, LOOSE, MISS, PENDING, Run
+from .prefixes.tree import HIT, LOOSE, MISS, PENDING, Run
 from .view import CacheView
 
 _DEVICE = Purpose.DEVICE

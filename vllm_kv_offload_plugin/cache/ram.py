@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 from .allocator import Allocator, OnStored
 from .context import Purpose, ReqContext
+from .forecast.hints import Hints
+from .forecast.history import History
+from .forecast.pauses import Pauses
 from .groups import KVGroup
-from .hints import Hints
-from .history import History
 from .host_cache import HostCache, Sighting
 from .keys import Keys
 from .manager import OffloadingManager
-from .pauses import Pauses
-from .queue import Queue
+from .prefixes.queue import Queue
 from .spilling import Spilling
 
 

@@ -14,7 +14,7 @@ from typing import Any
 from .context import ReqContext
 from .host_cache import HostCache, Sighting
 from .keys import Keys
-from .tree import Run
+from .prefixes.tree import Run
 
 # Of the device. A request larger than this leaves so little free that it is stored as it runs.
 _LARGEST_MARGIN = 0.5

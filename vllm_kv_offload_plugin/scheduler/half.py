@@ -4,35 +4,27 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..cache.sizes import KVSizes
 from ..jobs import JobTable
 from ..logs import ThrottledWarning, logger
 from ..messages import NO_ORDERS, POOL_JOB, Handshake, Orders, Reports
-from ..observe import metrics
 from ..observe.events import Event
 from ..spec import OffloadingSpec
 from ..storage.tier import Tier
 from ..vllm.model import Model
 from ..vllm.protocols import DeviceCache, Request, Step, Tables
 from . import params, setup
-from .admission import Admission
-from .backups import Backups
-from .device_blocks import DeviceBlocks
-from .fingerprints import Fingerprints
-from .loads import Loads
-from .lookups import Lookups
+from .moving.device_blocks import DeviceBlocks
+from .moving.movers import Movers
+from .moving.spills import device_chunks
+from .moving.transfers import Transfers
+from .naming.fingerprints import Fingerprints
 from .observer import KvEvents, Observer
 from .phases import WITH_BLOCKS, Phase
-from .recorder import TraceRecorder
+from .queue.admission import Admission
+from .queue.waiting import Waiting
 from .requests import Tracked
-from .spills import Spills, device_chunks
-from .starvation import Starvation
 from .step_times import StepTimes
-from .stores import Stores
-from .stretches import Stretches
-from .swaps import Swaps
 from .tenants import tenants_by_salt
-from .transfers import Transfers
 from .withdrawn import WithdrawnSteps
 
 _warn = ThrottledWarning()
@@ -50,7 +42,6 @@ class SchedulerHalf:
         clock: Callable[[], float],
     ) -> None:
         settings, plan, pool = spec.settings, handshakes[0].plan, device.block_pool
-        frame_bytes = sum(plan.frame_bytes)
         self._settings, self._model, self._device, self._clock = settings, model, device, clock
         self._tenants = tenants_by_salt(settings)
         self._requests: dict[str, Tracked] = {}
@@ -59,73 +50,47 @@ class SchedulerHalf:
         self._ram = ram = setup.open_ram(
             spec, plan, traits, events.source, device_chunks(model, device)
         )
-        sizes = KVSizes(model.layout, tuple(n * frame_bytes for n in plan.block_frames))
-        recorder = (
-            TraceRecorder(trace_path, settings.record_trace_max_bytes, sizes, clock())
-            if trace_path
-            else None
-        )
-        self._observer = observer = Observer(
-            ram, events, recorder, frame_bytes, settings.access_mode == "readwrite"
-        )
+        ram.now = clock()
+        self._observer = observer = Observer(ram, events, plan, settings, trace_path)
         self._jobs = jobs = JobTable(handshakes[0].worker_count)
-        self._blocks = blocks = DeviceBlocks(pool)
-        self._transfers = transfers = Transfers(
-            ram, blocks, jobs, observer.tally, settings.transfer_timeout_s
+        self._times = times = StepTimes()
+        self._blocks, timeout_s = DeviceBlocks(pool), settings.transfer_timeout_s
+        transfers = Transfers(ram, self._blocks, jobs, observer.tally, timeout_s)
+        linked, writers = setup.link_tiers(
+            traits, settings, plan, ram, jobs, transfers, observer, times.prefill_rate
         )
-        self._times = StepTimes()
-        self._tiers, writers = setup.link_tiers(
-            traits, settings, plan, ram, jobs, transfers, observer, self._times.prefill_rate
-        )
-        backups = Backups(ram, Stretches(model, device), transfers, writers) if writers else None
-        self._spills = Spills(model, device, blocks, ram, transfers)
-        self._stores = Stores(model, device, ram, transfers, self._spills, backups)
         in_step_frames = settings.sync_load_budget_bytes / max(plan.frame_bytes)
-        self._swaps = Swaps(ram, blocks, self._spills, transfers)
-        self._loads = Loads(
-            model, device, ram, transfers, self._spills, self._swaps, in_step_frames
-        )
-        self._starvation = Starvation(
-            blocks, settings.lookup_timeout_s, settings.transfer_timeout_s
-        )
-        self._admission = None
-        if settings.max_hold_s and ram.attention_chunks:
+        self._movers = movers = Movers(model, device, ram, transfers, writers, in_step_frames)
+        admission = None
+        if (hold_s := settings.max_hold_s) and ram.attention_chunks:
             has_tiers = any(tier.reads and tier.writes for tier in traits)
-            self._admission = Admission(
+            admission = Admission(
                 model,
                 pool,
                 ram,
-                self._spills,
-                self._times.prefill_rate,
+                movers.spills,
+                times.prefill_rate,
                 observer.tally,
-                settings.max_hold_s,
+                hold_s,
                 has_tiers,
             )
-        self._lookups = Lookups(
-            ram,
-            self._loads,
-            self._spills,
-            self._tiers.prefetches,
-            self._starvation,
-            self._admission,
-            settings.lookup_timeout_s,
-        )
+        self._waiting = Waiting(ram, linked, movers, admission, observer, settings)
         self._withdrawn = WithdrawnSteps(model, pool) if model.has_priorities else None
         self._fingerprints = Fingerprints(
             device,
             jobs,
             handshakes[0],
             self._requests,
-            settings.transfer_timeout_s,
+            timeout_s,
             self.reset,
-            self._requeue,
+            self._waiting.renamed,
         )
         self._is_pool_ready = not settings.async_init
         if settings.async_init:
             jobs.add(self._pool_is_ready, job_id=POOL_JOB)
         handlers = {handshake.handler for handshake in handshakes if handshake.handler}
         summary = observer.gauges.summary(handlers, settings.eviction_policy)
-        logger.info("%s %s", summary, sizes.describe())
+        logger.info("%s %s", summary, observer.sizes.describe())
 
     def _pool_is_ready(self, job: object) -> None:
         self._is_pool_ready = True
@@ -147,23 +112,10 @@ class SchedulerHalf:
         for lease_id in tracked.hints.releases:  # A tenant can name only its own leases.
             self._ram.hints.release((context.tenant, lease_id))
         self._fingerprints.add_request(tracked)
-        self._tiers.prefetches.add(tracked)
-        self._expect(tracked)
-        if self._admission:
-            self._admission.arrived(tracked)
-
-    def _requeue(self, tracked: Tracked) -> None:
-        if tracked.hit_tokens is None:
-            self._tiers.start_anew(tracked)
-            self._expect(tracked)
-
-    def _expect(self, tracked: Tracked, at_front: bool = False) -> None:
-        chunks = tracked.loadable_tokens() // self._model.layout.chunk_tokens
-        if chunks:
-            self._ram.expect(tracked.current_keys(), chunks, tracked.context, at_front)
+        self._waiting.arrived(tracked)
 
     def may_load(self, request: Request) -> bool:
-        return self._lookups.peek(self._requests[request.request_id])
+        return self._waiting.lookups.peek(self._requests[request.request_id])
 
     def lookup(self, request: Request, device_tokens: int) -> tuple[int | None, bool]:
         """The tokens to load, or None to be asked again, and whether it must wait for them."""
@@ -178,55 +130,32 @@ class SchedulerHalf:
         self._preempted(tracked)
         if self._fingerprints.must_wait(tracked, self._ram.now):
             return None, False
-        tokens, must_wait = self._lookups.answer(tracked, device_tokens)
+        tokens, must_wait = self._waiting.lookups.answer(tracked, device_tokens)
         if tokens is not None:
-            self._stores.looked_up(tracked, range(device_tokens, device_tokens + tokens))
+            self._movers.stores.looked_up(tracked, range(device_tokens, device_tokens + tokens))
         return tokens, must_wait
 
     def allocated(self, request: Request, tables: Tables, load_tokens: int) -> None:
         """Called when a request gets its blocks, and again when its load has ended."""
         tracked = self._requests[request.request_id]
         if tracked.phase in WITH_BLOCKS:
-            self._loads.forget(tracked.context)
+            self._movers.loads.forget(tracked.context)
             return
         tracked.enter(Phase.LOADING)
-        self._starvation.allocated(tracked)
-        lookup = self._lookups.take(tracked)
-        hit = range(lookup.device_tokens, lookup.device_tokens + load_tokens)
-        if lookup.deferred_since is not None:
-            waited = self._ram.now - lookup.deferred_since
-            self._observer.tally.observe(metrics.DEFERRED_SECONDS, waited)
-        prefetches = self._tiers.prefetches
-        fetch = prefetches.to_stream(tracked.context, hit) if hit and lookup.is_streamed else None
-        if tracked.hit_tokens is None:
-            prefetches.note_setbacks(tracked.context, hit.start)
-            self._observer.started(tracked, lookup, hit)
-            if self._admission:
-                self._admission.started(tracked, hit.stop)
-        tracked.hit_tokens = hit.stop
-        self._stores.begin(tracked)
+        hit, fetch = self._waiting.allocated(tracked, load_tokens)
+        self._movers.stores.begin(tracked)
         if tracked.hints.returns_in_s:
             self._ram.hints.foresee(tracked.context, tracked.hints.returns_in_s)
         if hit:
-            self._loads.start(tracked, tables, hit, fetch)
-        prefetches.remove(tracked.context)
+            self._movers.loads.start(tracked, tables, hit, fetch)
+        self._waiting.tiers.prefetches.remove(tracked.context)
 
     def _preempted(self, tracked: Tracked) -> None:
         if tracked.phase in WITH_BLOCKS:
-            self._lose_blocks(tracked, Phase.PREEMPTED)
+            tracked.enter(Phase.PREEMPTED)
+            self._movers.lost_blocks(tracked)
             self._ram.request_preempted(tracked.context)
-            self._expect(tracked, at_front=True)
-
-    def _lose_blocks(self, tracked: Tracked, phase: Phase) -> None:
-        tracked.enter(phase)
-        self._stores.end(tracked)
-        self._loads.forget(tracked.context)
-        self._transfers.unpin(tracked.context)
-        self._stops_loading(tracked)
-
-    def _stops_loading(self, tracked: Tracked) -> None:
-        if self._loads.tails:
-            self._loads.tails.loaders.discard(tracked)
+            self._waiting.expect(tracked, at_front=True)
 
     def plan_step(self, step: Step) -> Orders:
         now = self._ram.now = self._clock()
@@ -235,33 +164,21 @@ class SchedulerHalf:
             self._note_preemptions(step.preempted_req_ids)
         if self._withdrawn:
             self._withdrawn.note_step(step)
-        if not scheduled:
-            self._starvation.nothing_ran(self._requests.values(), now)
+        self._waiting.plan_step(self._requests.values(), is_empty=not scheduled)
         self._ram.step(self._times.depth_cost)
-        self._loads.plan_step()
         for new in step.scheduled_new_reqs:
             tracked = self._requests[new.req_id]
             tracked.enter(Phase.RUNNING)
-            self._stops_loading(tracked)
+            self._movers.stops_loading(tracked)
             self._observer.accounting.ran(tracked.breakdown, new.num_computed_tokens)
-        self._stores.plan_step(scheduled)
-        self._spills.plan_step(step.total_num_scheduled_tokens, self._swaps.exposed_chunks)
-        if self._loads.tails:
-            self._loads.tails.plan_step(step, self._requests)
+        self._movers.plan_step(step, self._requests)
         self._times.planned(step, self._requests, now)
-        if self._admission:
-            self._admission.plan_step(is_empty=not scheduled)
+        tiers = self._waiting.tiers
         if self._fingerprints.may_use_tiers:
-            self._tiers.plan_step()
-        loads, stores = self._transfers.plan_step()
+            tiers.plan_step()
+        loads, stores = self._movers.transfers.plan_step()
         only_waits = not scheduled and self._all_wait()
-        orders = (
-            loads,
-            stores,
-            self._tiers.take_orders(),
-            self._fingerprints.take_checks(),
-            only_waits,
-        )
+        orders = loads, stores, tiers.take_orders(), self._fingerprints.take_checks(), only_waits
         return Orders(*orders) if any(orders) else NO_ORDERS
 
     def _note_preemptions(self, request_ids: set[str]) -> None:
@@ -297,16 +214,13 @@ class SchedulerHalf:
         if tracked is None:
             return None
         self._ram.now = self._clock()
-        stored_chunks = self._stores.finish(tracked, has_blocks)
+        stored_chunks = self._movers.stores.finish(tracked, has_blocks)
         self._follow_hints(tracked, stored_chunks)
         self._observer.finished(tracked)
-        if self._admission:
-            self._admission.finished(tracked)
-        self._lose_blocks(tracked, Phase.FINISHED)
-        self._lookups.take(tracked)
-        self._starvation.finished(tracked)
+        tracked.enter(Phase.FINISHED)
+        self._movers.lost_blocks(tracked)
+        self._waiting.finished(tracked, stored_chunks)
         self._fingerprints.finish_request(tracked)
-        self._tiers.finished(tracked, stored_chunks)
         if self._withdrawn:
             self._withdrawn.finished(request)
         self._ram.request_finished(tracked.context)
@@ -335,7 +249,7 @@ class SchedulerHalf:
     def is_busy(self) -> bool:
         """Whether steps are needed to send orders or fetch reports. Stuck jobs don't count."""
         return bool(
-            self._jobs.unfinished or self._transfers.is_busy or self._observer.events.is_busy
+            self._jobs.unfinished or self._movers.transfers.is_busy or self._observer.events.is_busy
         )
 
     def take_metrics(self) -> dict[str, Any]:
@@ -343,13 +257,9 @@ class SchedulerHalf:
 
     def reset(self) -> None:
         self._observer.gauges.update(self._blocks.quarantined_blocks)
-        self._transfers.cancel_all()
-        self._swaps.reset()
+        self._movers.reset()
         self._ram.reset()
-        # Requests that keep their blocks hold KV from before the reset, and must not store it.
-        self._stores.end_all()
-        self._blocks.uncache_if_in_use()
-        self._tiers.reset()
+        self._waiting.tiers.reset()
         self._fingerprints.emptied()
 
     def shutdown(self) -> None:

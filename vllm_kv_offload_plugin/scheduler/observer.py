@@ -1,10 +1,13 @@
 """Is told what happens, and keeps the metrics, the KV events and the trace. It decides nothing."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
+from ..cache.budget import PoolPlan
 from ..cache.groups import Kind
 from ..cache.ram import Ram
+from ..cache.sizes import KVSizes
 from ..config import Settings
 from ..logs import logger
 from ..observe.accounting import Accounting, Start
@@ -15,7 +18,6 @@ from ..observe.routers import RouterFeed
 from ..vllm.internals import ResetWatch
 from ..vllm.model import Model
 from ..vllm.protocols import BlockPool
-from .lookups import Lookup
 from .recorder import TraceRecorder
 from .requests import Tracked
 
@@ -58,23 +60,28 @@ class Observer:
         self,
         ram: Ram,
         events: KvEvents,
-        recorder: TraceRecorder | None,
-        frame_bytes: int,
-        expects_hits: bool,
+        plan: PoolPlan,
+        settings: Settings,
+        trace_path: Path | None,
     ) -> None:
-        self._ram, self.events, self._recorder = ram, events, recorder
-        self.tally = Tally()
+        frame_bytes, expects_hits = sum(plan.frame_bytes), settings.access_mode == "readwrite"
+        self._ram, self.events, self.tally = ram, events, Tally()
+        self.sizes = KVSizes(ram.layout, tuple(n * frame_bytes for n in plan.block_frames))
         self.gauges = PoolGauges(ram, self.tally, frame_bytes)
         self.accounting = Accounting(ram, self.tally, logger.warning if expects_hits else None)
+        self._recorder = None
+        if trace_path:
+            most_bytes = settings.record_trace_max_bytes
+            self._recorder = TraceRecorder(trace_path, most_bytes, self.sizes, ram.now)
 
-    def started(self, tracked: Tracked, lookup: Lookup, hit: range) -> None:
+    def started(self, tracked: Tracked, hit: range, expected_tokens: int) -> None:
         """The request has got blocks for the first time. The cache has not counted it yet."""
         start = Start(
             tracked.current_keys(),
             tracked.request.num_prompt_tokens,
             hit.start,
             hit.stop,
-            lookup.expected_tokens,
+            expected_tokens,
             tracked.loadable_tokens(hit.start),
         )
         self.accounting.started(tracked.breakdown, start)

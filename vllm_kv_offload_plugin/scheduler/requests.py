@@ -13,8 +13,8 @@ from ..tiering.request import Owner
 from ..vllm.model import Model
 from ..vllm.protocols import DeviceCache, Request
 from . import params
-from .content_hashes import ContentHashes, NamedMedia
 from .hints import hints_of
+from .naming.content_hashes import ContentHashes, NamedMedia
 from .phases import NEXT_PHASES, Phase
 
 _warn = ThrottledWarning()

@@ -5,7 +5,7 @@ from inspect import Parameter, signature
 
 from .. import storage
 from ..cache.budget import PoolPlan
-from ..cache.costs import Rate
+from ..cache.forecast.costs import Rate
 from ..cache.host_cache import HostCache
 from ..cache.manager import OffloadingManager
 from ..cache.ram import Ram
@@ -21,9 +21,9 @@ from ..tiering.tasks import TierOrder
 from ..tiering.transit import transit_frames
 from ..tiering.writes import Writer
 from ..vllm.model import Model
+from .moving.transfers import Transfers
 from .observer import Observer
-from .tiers import Tiers
-from .transfers import Transfers
+from .queue.tiers import Tiers
 
 # Of lookup_timeout_s, for a prefill engine's writes. The rest is for reading what has come.
 _AWAITED_SHARE = 0.5

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ..cache.costs import Rate
+from ..cache.forecast.costs import Rate
 from ..vllm.protocols import Step
 from .requests import Tracked
 

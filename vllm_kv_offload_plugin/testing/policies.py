@@ -12,7 +12,7 @@ from ..cache.groups import Kind, KVGroup, KVLayout
 from ..cache.host_cache import HostCache
 from ..cache.keys import Keys
 from ..cache.policies.base import Policy
-from ..cache.tree import Run
+from ..cache.prefixes.tree import Run
 from .replay import Replay
 
 _FRAMES = 40

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..cache.costs import Rate
+from ..cache.forecast.costs import Rate
 from ..cache.keys import Keys
 from ..jobs import Job, JobTable, OnStuck
 from ..observe import metrics

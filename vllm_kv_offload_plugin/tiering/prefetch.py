@@ -7,7 +7,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from ..cache.context import Purpose, ReqContext
-from ..cache.costs import Rate, is_load_too_slow
+from ..cache.forecast.costs import Rate, is_load_too_slow
 from ..cache.lookup import attention_end, longest_expected
 from ..cache.ram import Ram
 from ..observe.breakdown import Reason

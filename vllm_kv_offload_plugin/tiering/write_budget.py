@@ -6,7 +6,7 @@ may use the first half, the next quarter goes by rank, and the last only to text
 
 from collections import deque
 
-from ..cache.history import Appraisal
+from ..cache.forecast.history import Appraisal
 
 _DAY_S, _SLOT_S = 86_400, 600
 _OFFERS_RANKED = 256

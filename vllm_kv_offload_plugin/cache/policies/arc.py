@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..context import ReqContext
-from ..tree import Run
+from ..prefixes.tree import Run
 from .base import Policy
 from .lru import LruPolicy
 

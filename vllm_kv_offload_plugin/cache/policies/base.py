@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from ..context import ReqContext
-from ..tree import Run
+from ..prefixes.tree import Run
 
 
 class Policy(ABC):

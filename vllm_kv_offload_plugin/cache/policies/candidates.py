@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..tree import Run
+from ..prefixes.tree import Run
 from .survival import FEATURES, SurvivalModel
 
 # After a refit all values are out of date. A step renews this many, or values as many new ones.

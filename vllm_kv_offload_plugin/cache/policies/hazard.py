@@ -11,7 +11,7 @@ from math import log2
 from msgspec import Struct
 
 from ..context import ReqContext
-from ..tree import Run
+from ..prefixes.tree import Run
 from .base import Policy
 from .candidates import Candidates
 from .survival import DUE_AT_S, FEATURE_VALUES, FEATURES, SpellKind, SurvivalModel

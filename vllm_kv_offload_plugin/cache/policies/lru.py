@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from ..ranking import Ranking
-from ..tree import Run
+from ..prefixes.ranking import Ranking
+from ..prefixes.tree import Run
 from .base import Policy
 
 

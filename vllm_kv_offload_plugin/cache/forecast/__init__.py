@@ -1,0 +1,1 @@
+"""What the past, and clients' hints, say about the requests to come."""

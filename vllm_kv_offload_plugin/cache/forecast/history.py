@@ -1,0 +1,102 @@
+"""What the cache has seen of a request's chunks, and what it concludes from that."""
+
+from typing import NamedTuple
+
+from ..context import ReqContext
+from ..host_cache import HostCache
+from ..keys import Keys
+from ..lookup import attention_end
+from ..prefixes.tree import Run
+from .spacing import spaced_points
+
+
+class SeenRun(NamedTuple):
+    """A stretch of the request that the same earlier requests contained. Its ends are in tokens."""
+
+    stored_end: int
+    """How far RAM has ever held it."""
+    asked_end: int
+    """Its end, or 0 if it is known only from a tier and no request contained it."""
+    is_coming: bool
+    """Whether a request that is still being computed may yet store all of it."""
+
+
+class Past(NamedTuple):
+    attention_end: int
+    """On a hybrid, how far RAM holds the attention KV, whether or not it can be resumed there."""
+    runs: list[SeenRun]
+
+
+class Appraisal(NamedTuple):
+    value: float
+    """As the policy sees it."""
+    has_come_back: bool
+    """Whether an earlier request had at least half of it."""
+
+
+class History:
+    def __init__(self, cache: HostCache) -> None:
+        self._cache = cache
+
+    def past(self, keys: Keys, hit_tokens: int) -> Past | None:
+        """What became of a request's chunks. None if none beyond the hit was ever seen."""
+        cache = self._cache
+        index, layout, size = cache.index, cache.layout, cache.layout.chunk_tokens
+        tip, known = index.root.follow(keys, len(keys))
+        if known * size <= hit_tokens:
+            return None
+        path, held = tip.path(), 0
+        if any(group.is_sparse for group in layout.groups):
+            held = max((run.start + run.resident for run in path if run.resident), default=0)
+            held = min(held, known, attention_end(layout, index.all_answers(tip)))
+        coming = _end_of_coming(cache, path)
+        runs = [
+            SeenRun(min(run.stored_end * size, end), end if run.sightings else 0, run.end <= coming)
+            for run in path
+            for end in [min(run.end, known) * size]
+        ]
+        return Past(held * size, runs)
+
+    def appraise(self, keys: Keys, chunks: int) -> Appraisal:
+        """Of the first `chunks` of a request that has run."""
+        index = self._cache.index
+        tip, known = index.root.follow(keys, chunks)
+        seen_again = max((run.end for run in tip.path() if run.sightings > 1), default=0)
+        value = index.policy.value(self._cache.appraise(tip), index.now) if known else 0.0
+        return Appraisal(value, 2 * min(seen_again, known) >= chunks)
+
+    def resume_points(
+        self, keys: Keys, context: ReqContext, hit: int, end: int, *, keeps_end: bool = False
+    ) -> set[int]:
+        """Where to keep windows and states, for a prompt that hits `hit` of `end` chunks.
+
+        Call it before `touch`. A full RAM keeps none at `end` if next turns tend to part before
+        it, unless it `keeps_end`.
+        """
+        cache, layout, rewrites = self._cache, self._cache.layout, self._cache.rewrites
+        # An eviction frees a whole branch, but the next requests will need those frames.
+        spare = 0 if cache.index.has_evicted else cache.pool.free_count
+        spare -= cache.frames_to_resume(end)
+        tokens = max(context.prompt_tokens, end * layout.chunk_tokens)  # A session's grows.
+        next_turn = min(max(rewrites.best_point(tokens), hit) or end, end)
+        block_frames = [units.block_frames for units in cache.units]
+        points = {next_turn, *spaced_points(layout, block_frames, hit, end, spare)}
+        if spare > 0 or keeps_end:
+            points.add(end)
+        if spare > 0 or not rewrites.is_usual(*cache.last_seen(keys)):
+            points.add(cache.fork(keys, context))
+        return points - {0}
+
+
+def _end_of_coming(cache: HostCache, path: list[Run]) -> int:
+    """How far the path may yet be stored by requests that are still being computed."""
+    unstored = [run for run in path if run.users and run.resident < run.length]
+    end = 0
+    for lease in cache.leases.values() if unstored else ():
+        if lease.sighting and lease.sighting.admitted > end:
+            run = lease.tip
+            while run.parent and run.end > unstored[0].start and run not in unstored:
+                run = run.parent
+            if run in unstored:
+                end = max(end, min(run.end, lease.sighting.admitted))
+    return end

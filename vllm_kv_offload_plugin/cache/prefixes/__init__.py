@@ -1,0 +1,1 @@
+"""The prefix tree, and what decides which of its runs is evicted."""

@@ -1,0 +1,48 @@
+"""The requests that wait to run. Each is a known future hit on all that it shares with others."""
+
+from itertools import count
+
+from ..context import ReqContext
+from ..keys import Keys
+from .index import Index
+from .tree import Run
+
+
+class Queue:
+    """Marks each one's path with its place, chunks that nobody has computed yet included."""
+
+    def __init__(self, index: Index) -> None:
+        self._index = index
+        self._places = count(1)
+        self._waiting: dict[ReqContext, tuple[int, Run]] = {}
+
+    def join(self, keys: Keys, chunks: int, context: ReqContext, *, at_front: bool) -> None:
+        if not chunks:
+            return
+        index, place = self._index, next(self._places) * (-1 if at_front else 1)
+        tip = index.reach(index.root, keys, chunks)
+        self._waiting[context] = place, tip
+        for run in tip.path():
+            if not run.waiters:
+                run.waiters = {place: None}
+                index.awaited_chunks += run.length
+            elif at_front:
+                run.waiters = {place: None, **run.waiters}
+            else:
+                run.waiters[place] = None
+                continue
+            index.rank(run)
+
+    def leave(self, context: ReqContext) -> None:
+        if context not in self._waiting:
+            return
+        index, (place, tip) = self._index, self._waiting.pop(context)
+        for run in tip.path():
+            assert run.waiters
+            del run.waiters[place]
+            if not run.waiters:
+                run.waiters = None
+                index.awaited_chunks -= run.length
+            if not run.users:
+                index.rank(run)
+        index.forget()

@@ -1,0 +1,95 @@
+"""Chooses what RAM or the device gives up. What is known goes before the policy's guesses."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+
+from ..policies.base import Policy
+from .ranking import Ranking
+from .tree import Run
+
+
+class _Rankings:
+    """One for each account."""
+
+    def __init__(self) -> None:
+        self.places: dict[Run, Ranking] = {}
+        self._by_account: defaultdict[int, Ranking] = defaultdict(Ranking)
+
+    def add(self, run: Run, rank: int) -> None:
+        ranking = self.places[run] = self._by_account[run.account]
+        ranking.add(run, rank)
+
+    def discard(self, run: Run) -> None:
+        if ranking := self.places.pop(run, None):
+            ranking.discard(run)
+
+    def lowest(self, accounts: Sequence[int]) -> Run | None:
+        if not self.places:
+            return None
+        rankings: Iterator[Ranking] = filter(None, map(self._by_account.get, accounts))
+        ranking = min(rankings, key=Ranking.lowest_rank, default=None)
+        return ranking.lowest() if ranking else None
+
+
+class Victims:
+    """In this order: duplicates, finished conversations, the policy's choice, the queue's needs."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self._duplicates: dict[Run, None] = {}
+        self._finished = _Rankings()
+        self._awaited = _Rankings()
+        self.offered: set[Run] = set()
+        self._withdrawals: dict[Run, Callable[[Run], None]] = {}
+        """For the offered runs that are not left to the policy."""
+
+    def is_duplicate(self, run: Run) -> bool:
+        return run in self._duplicates
+
+    def offer(self, run: Run, is_duplicate: bool = False) -> None:
+        """`run` may be given up. A duplicate is one that the device has too."""
+        self.discard(run)
+        self.offered.add(run)
+        if is_duplicate:
+            self._duplicates[run] = None
+            self._withdrawals[run] = self._duplicates.pop
+        elif run.waiters:
+            self._awaited.add(run, -_nearest_need(run))
+            self._withdrawals[run] = self._awaited.discard
+        elif run.is_finished:
+            self._finished.add(run, run.last_used)
+            self._withdrawals[run] = self._finished.discard
+        else:
+            self._policy.add_candidate(run)
+
+    def discard(self, run: Run) -> None:
+        if run in self.offered:
+            self.offered.remove(run)
+            self._withdrawals.pop(run, self._policy.remove_candidate)(run)
+
+    def choose(
+        self, accounts: Sequence[int], newcomer: Run | None, now: float, is_judged: bool = True
+    ) -> Run | None:
+        """None if there is no victim, or if `newcomer` is worth less than any.
+
+        The policy can't decline one that `is_judged` no more, but the queue's needs still can.
+        """
+        if self._duplicates:  # The newest, since the device will keep that one longest.
+            return next(reversed(self._duplicates))
+        guess = newcomer if newcomer is not None and not newcomer.waiters else None
+        if victim := self._finished.lowest(accounts):
+            return victim
+        if guess and guess.is_finished and is_judged:
+            return None
+        victim = self._policy.victim(accounts, guess if is_judged else None, now)
+        if victim or guess:
+            return victim
+        victim = self._awaited.lowest(accounts)
+        if victim and newcomer and _nearest_need(victim) <= _nearest_need(newcomer):
+            return None
+        return victim
+
+
+def _nearest_need(run: Run) -> int:
+    assert run.waiters
+    return next(iter(run.waiters))

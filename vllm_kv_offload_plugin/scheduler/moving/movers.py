@@ -1,0 +1,58 @@
+"""Builds the choosers of transfers for requests that have blocks, and calls them in their order."""
+
+from collections.abc import Mapping, Sequence
+
+from ...cache.ram import Ram
+from ...tiering.writes import Writer
+from ...vllm.model import Model
+from ...vllm.protocols import DeviceCache, Step
+from ..requests import Tracked
+from .backups import Backups
+from .loads import Loads
+from .spills import Spills
+from .stores import Stores
+from .stretches import Stretches
+from .swaps import Swaps
+from .transfers import Transfers
+
+
+class Movers:
+    def __init__(
+        self,
+        model: Model,
+        device: DeviceCache,
+        ram: Ram,
+        transfers: Transfers,
+        writers: Sequence[Writer],
+        in_step_frames: float,
+    ) -> None:
+        self.transfers = transfers
+        self.spills = spills = Spills(model, device, ram, transfers)
+        self._swaps = swaps = Swaps(ram, spills, transfers)
+        self.loads = Loads(model, device, ram, transfers, spills, swaps, in_step_frames)
+        backups = Backups(ram, Stretches(model, device), transfers, writers) if writers else None
+        self.stores = Stores(model, device, ram, transfers, spills, backups)
+
+    def stops_loading(self, tracked: Tracked) -> None:
+        if self.loads.tails:
+            self.loads.tails.loaders.discard(tracked)
+
+    def lost_blocks(self, tracked: Tracked) -> None:
+        self.stops_loading(tracked)
+        self.stores.end(tracked)
+        self.loads.forget(tracked.context)
+        self.transfers.unpin(tracked.context)
+
+    def plan_step(self, step: Step, requests: Mapping[str, Tracked]) -> None:
+        self.loads.plan_step()
+        self.stores.plan_step(step.num_scheduled_tokens)
+        self.spills.plan_step(step.total_num_scheduled_tokens, self._swaps.exposed_chunks)
+        if self.loads.tails:
+            self.loads.tails.plan_step(step, requests)
+
+    def reset(self) -> None:
+        self.transfers.cancel_all()
+        self._swaps.reset()
+        # Requests that keep their blocks hold KV from before the reset, and must not store it.
+        self.stores.end_all()
+        self.transfers.blocks.uncache_if_in_use()
