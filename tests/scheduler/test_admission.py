@@ -12,7 +12,11 @@ PROMPT, TURNS, PAUSE_S = 120, 12, 0.05
 
 def engine(start, **settings):
     """The device and RAM hold about five conversations."""
-    options = {name: settings.pop(name) for name in ("priority", "tiers") if name in settings}
+    options = {
+        name: settings.pop(name)
+        for name in ("priority", "tiers", "wide_transit")
+        if name in settings
+    }
     settings = {"max_hold_s": 100, "allow_explain": True, "lookup_timeout_s": 1} | settings
     sizes = {"device_blocks": 50, "host_tokens": 400, "batch_tokens": 16}
     return start("full", is_overloaded=True, settings=settings, **sizes, **options)
@@ -52,7 +56,7 @@ def test_overloaded_engine_finishes_sooner_and_says_who_was_held(start):
 
 
 def test_no_request_is_held_past_the_longest_hold(start):
-    _, holds = run_agents(engine(start, max_hold_s=0.3))  # The simulator checks each lookup too.
+    _, holds = run_agents(engine(start, max_hold_s=1.5))  # The simulator checks each lookup too.
     assert "max_hold" in {hold["released"] for own in holds for hold in own}
 
 
@@ -62,7 +66,9 @@ def test_nobody_is_held_where_that_would_save_no_work(start, load):
 
 
 def test_nobody_is_held_while_a_tier_brings_conversations_back(start, monkeypatch):
-    world = engine(start, tiers=[{}], load_or_recompute=False, transfer_timeout_s=9)
+    world = engine(
+        start, tiers=[{}], wide_transit=True, load_or_recompute=False, transfer_timeout_s=9
+    )
     monkeypatch.setattr(admission, "_OWN_WAIT", 0.01)
     assert not any(run_agents(world)[1])
 

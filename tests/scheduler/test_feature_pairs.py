@@ -131,11 +131,13 @@ def test_both_do_their_work(start, mocker, names):
     if "own manager" in names:
         mocker.patch.object(SimulatedSpec, "create_manager", staticmethod(OwnManager))
     first, second = (FEATURES[name] for name in names)
-    settings = {"cpu_bytes_to_use": RAM_BLOCKS * BLOCK_BYTES, "eviction_policy": "lru"}
-    settings |= {"lookup_timeout_s": 1, "transfer_timeout_s": 9} | first.settings | second.settings
     options = first.options | second.options
     groups = options.pop("groups", ["full"])
-    world = start(*groups, device_blocks=50, max_running=1, settings=settings, **options)
+    # A hybrid's windows and states wait in RAM until the rest of their prompts is spilled.
+    ram, device = (90, 40) if "spills" in names and len(groups) > 1 else (RAM_BLOCKS, 28)
+    settings = {"cpu_bytes_to_use": ram * BLOCK_BYTES, "eviction_policy": "lru"}
+    settings |= {"lookup_timeout_s": 1, "transfer_timeout_s": 9} | first.settings | second.settings
+    world = start(*groups, device_blocks=device, max_running=1, settings=settings, **options)
     for feature in (first, second):
         assert world.reset(connector=True, new_weights=False)
         feature.check(world)
