@@ -51,7 +51,7 @@ def test_tier_that_is_switched_off_is_reported_as_down():
     nameless = SimpleNamespace(first_layouts=list)  # As when the weights can't be read.
     settings = Settings.parse({"cpu_bytes_to_use": "1GiB"})
     worker = TierWorker([DictTier()], LAYOUT, [0], nameless, settings, lambda: 0.0)
-    probe = TierOrder(1, 0, Keys([bytes(32)]), None, Probe(Search(1, 0, range(1, 2), 16)))
+    probe = TierOrder(1, 0, Keys([bytes(32)]), Probe(Search(1, 0, range(1, 2), 16)))
     worker.start(SimpleNamespace(tier_orders=[probe]))
     assert [report.detail.is_up for report in worker.take_reports()] == [False]
     worker.shutdown()

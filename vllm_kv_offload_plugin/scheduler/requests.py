@@ -8,7 +8,6 @@ from ..cache.keys import Keys
 from ..logs import ThrottledWarning
 from ..observe.breakdown import Breakdown
 from ..observe.events import MediaItem, Origin
-from ..storage.work import Adapter
 from ..tiering.request import Owner
 from ..vllm.model import Model
 from ..vllm.protocols import DeviceCache, Request
@@ -142,9 +141,7 @@ class Tracked:
         return self.request.num_tokens
 
     def owner(self) -> Owner:
-        lora = self.request.lora_request
-        adapter = Adapter(lora.lora_int_id, lora.lora_path) if lora else None
-        return Owner(self.context, self.current_keys(), self._origin(), adapter)
+        return Owner(self.context, self.current_keys(), self._origin())
 
     def _origin(self) -> Origin | None:
         if not self._model.event_labels:

@@ -17,13 +17,6 @@ class Lane(Enum):
     WRITE = "write"
 
 
-class Adapter(NamedTuple):
-    """A LoRA adapter."""
-
-    int_id: int
-    path: str
-
-
 class Part(NamedTuple):
     """Consecutive blocks of one group, and their frames in the pool."""
 

@@ -12,7 +12,7 @@ from ..cache.keys import Keys
 from ..cache.ram import Ram
 from ..observe.events import Announcer, Origin
 from ..storage.format.grid import record_blocks_of
-from ..storage.work import Adapter, Part, RecordName
+from ..storage.work import Part, RecordName
 from .link import Ended, TierLink
 from .tasks import Audit
 
@@ -33,7 +33,7 @@ class Auditor:
         self._ram = ram
         self._layout = ram.layout
         # Plain tuples, which the garbage collector stops visiting. Checked longest ago first.
-        self._records: dict[_Chunk, tuple[tuple[int, str] | None, RecordName, int]] = {}
+        self._records: dict[_Chunk, tuple[RecordName, int]] = {}
         self._asked: dict[_Chunk, tuple[RecordName, int]] = {}
         self._next_at = 0.0
         self._at_once, self._interval_s = _CHUNKS_AT_ONCE, _INTERVAL_S
@@ -43,8 +43,7 @@ class Auditor:
                 _COSTLY_INTERVAL_S,
             )
 
-    def written(self, origin: Origin, adapter: Adapter | None, parts: Iterable[Part]) -> None:
-        owner = adapter and (adapter[0], adapter[1])
+    def written(self, origin: Origin, parts: Iterable[Part]) -> None:
         for part in parts:
             group, new = part.group, []
             for blocks, name in self._names(origin.keys, part):
@@ -52,7 +51,7 @@ class Auditor:
                     chunk = group, origin.keys[number]
                     if self._records.pop(chunk, None) is None:
                         new.append(number)
-                    self._records[chunk] = owner, name, number
+                    self._records[chunk] = name, number
                     self._asked.pop(chunk, None)  # An answer on its way may be from before.
             self._announcer.stored(origin, group, new)
         self._remove(list(islice(self._records, max(len(self._records) - _MOST_CHUNKS, 0))))
@@ -76,12 +75,9 @@ class Auditor:
         if not self._records or self._ram.now < self._next_at:
             return
         self._next_at = float("inf")
-        first = list(islice(self._records.items(), self._at_once))
-        owner = first[0][1][0]
-        self._asked = {chunk: (name, n) for chunk, (other, name, n) in first if other == owner}
+        self._asked = dict(islice(self._records.items(), self._at_once))
         names = list(dict.fromkeys(name for name, _ in self._asked.values()))
-        adapter = owner and Adapter(*owner)
-        self._tier.send(Keys(), adapter, Audit(names), partial(self._answered, names))
+        self._tier.send(Keys(), Audit(names), partial(self._answered, names))
 
     def _answered(self, names: list[RecordName], ended: Ended) -> None:
         found = [

@@ -7,7 +7,6 @@ from ..cache.forecast.costs import Rate
 from ..cache.keys import Keys
 from ..jobs import Job, JobTable, OnStuck
 from ..observe import metrics
-from ..storage.work import Adapter
 from .tasks import Read, Task, TierDetail, TierOrder, Write
 
 
@@ -58,13 +57,12 @@ class TierLink:
     def send(
         self,
         keys: Keys,
-        adapter: Adapter | None,
         task: Task,
         then: Callable[[Ended], None],
         on_stuck: OnStuck | None = None,
     ) -> None:
         job_id = self._jobs.add(lambda job: then(self._learn_from(job, task)), on_stuck)
-        self._outbox.append(TierOrder(job_id, self.traits.position, keys, adapter, task))
+        self._outbox.append(TierOrder(job_id, self.traits.position, keys, task))
 
     def count(self, counter: str, amount: float = 1) -> None:
         self._tally.add(metrics.series(counter, self.traits.label), amount)

@@ -246,7 +246,7 @@ class Prefetches:
         task = Probe(Search(len(keys), dense_end, wanted, request.length))
         for tier in prefetch.tiers:
             then = partial(self._probed, request.context, prefetch.unanswered, tier)
-            tier.send(keys, owner.adapter, task, then)
+            tier.send(keys, task, then)
 
     def _probed(
         self, context: ReqContext, asked: set[TierLink], tier: TierLink, job: Ended

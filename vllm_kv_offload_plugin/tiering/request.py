@@ -8,7 +8,6 @@ from ..cache.groups import KVGroup
 from ..cache.keys import Keys
 from ..observe.breakdown import Breakdown
 from ..observe.events import Origin
-from ..storage.work import Adapter
 
 
 class Owner(NamedTuple):
@@ -17,7 +16,6 @@ class Owner(NamedTuple):
     context: ReqContext
     keys: Keys
     origin: Origin | None
-    adapter: Adapter | None
 
 
 class Stretch(NamedTuple):

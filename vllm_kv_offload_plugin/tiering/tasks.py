@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from ..cache.keys import Keys
-from ..storage.work import Adapter, Holdings, Lane, Part, Progress, RecordName, Search
+from ..storage.work import Holdings, Lane, Part, Progress, RecordName, Search
 
 if TYPE_CHECKING:
     from ..storage.access import TierAccess
@@ -83,7 +83,6 @@ class TierOrder(NamedTuple):
     job_id: int
     tier: int
     keys: Keys
-    adapter: Adapter | None
     task: Task
 
 

@@ -63,11 +63,11 @@ class Writer:
             first_missing = min((p.first_missing for p in short), default=len(owner.keys))
             written = Written(job.success and not short, first_missing * job.success)
             if self.auditor and owner.origin:
-                self.auditor.written(owner.origin, owner.adapter, self._present(parts, written))
+                self.auditor.written(owner.origin, self._present(parts, written))
             then(written)
 
         task = Write(parts, used_ns, most_bytes)
-        self.tier.send(owner.keys, owner.adapter, task, ended, on_stuck)
+        self.tier.send(owner.keys, task, ended, on_stuck)
 
     def _chunk(self, part: Part, block: int) -> int:
         layout = self._ram.layout

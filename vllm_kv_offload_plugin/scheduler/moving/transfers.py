@@ -258,7 +258,7 @@ class Transfers:
             return self._filled(transfer, piece, good)
 
         piece.is_filling = True
-        tier.send(owner.keys, owner.adapter, Read(part), ended, partial(self._quarantine, [piece]))
+        tier.send(owner.keys, Read(part), ended, partial(self._quarantine, [piece]))
 
     def _filled(self, transfer: Transfer, piece: Piece, good: int) -> None:
         piece.is_filling = False
