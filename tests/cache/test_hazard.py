@@ -217,3 +217,33 @@ def hits_beside_a_client_that_never_returns(says_in_s):
 def test_hint_that_never_comes_true_costs_the_others_next_to_nothing():
     hits = [hits_beside_a_client_that_never_returns(says_in_s) for says_in_s in (None, 1)]
     assert hits[1] >= 0.95 * hits[0] > 0
+
+
+CHANGE_AT_S = 4 * 3600
+
+
+def documents_and_then_chats(driver):
+    """Returns the hits in each five minutes after the change."""
+    rng, prompts, hits = random.Random(0), [], [0] * 4
+    for number in range(CHANGE_AT_S // 2):
+        prompts.append((2.0 * number, [*chunks(rng.randrange(330), 10), ("question", number)]))
+    for chat in range(150):
+        at = CHANGE_AT_S + 8.0 * chat
+        for turn in range(6):
+            prompts.append((at, chunks(("chat", chat), 10 + 4 * turn)))
+            at += 120 * rng.lognormvariate(0, 0.3)
+    for at, prompt in sorted(prompts, key=lambda timed: timed[0]):
+        hit = driver.ask(prompt, after_s=at - driver.cache.now)
+        if 0 <= (period := int((at - CHANGE_AT_S) // 300)) < len(hits):
+            hits[period] += hit
+    return hits
+
+
+@pytest.mark.slow
+def test_it_follows_a_change_of_traffic_within_minutes():
+    hazard, lru = (
+        documents_and_then_chats(Driver(2500, policy=policy)) for policy in ("hazard", "lru")
+    )
+    first, *later = (ours / theirs for ours, theirs in zip(hazard, lru, strict=True))
+    assert first >= 0.65, "it takes 16 requests to notice"
+    assert min(later) >= 0.9

@@ -14,6 +14,7 @@ from ..context import ReqContext
 from ..prefixes.tree import Run
 from .base import Policy
 from .candidates import Candidates
+from .silence import Silence
 from .survival import DUE_AT_S, FEATURE_VALUES, FEATURES, SpellKind, SurvivalModel
 
 _HISTORY_FACTOR = 16
@@ -95,7 +96,8 @@ class HazardPolicy(_ByValue):
         self._on_device = _ByValue(self._model)
         self._requests = 0
         self._now = 0.0
-        self._refit_at = 16
+        self._silence = Silence()
+        self._learning_since, self._refit_at = 0, 16
         self._refit: Iterator[None] | None = None
 
     def observe(self, path: Sequence[Run], context: ReqContext, now: float) -> None:
@@ -106,6 +108,10 @@ class HazardPolicy(_ByValue):
         known = path[: next((n for n, run in enumerate(path) if run.note is None), len(path))]
         new = path[len(known) :]
         seen = known[-1].end if known else 0
+        if self._silence.is_too_long(now, known[-1].note.spell.opened_at if known else None):
+            self._model.start_anew()
+            self._learning_since = self._refit_at = self._requests
+            self._refit = None
         # A tip with several continuations is a fork, such as the end of a system prompt.
         follows_up = bool(known) and not known[-1].forks
         turn, gap, mean_gap = 0, 0.0, 0.0
@@ -204,7 +210,8 @@ class HazardPolicy(_ByValue):
         if self._refit is None and self._requests >= self._refit_at:
             # Each refit has all candidates valued again, so a large cache refits less often.
             longest = max(_REFIT_INTERVAL, len(self._candidates) // 8)
-            self._refit_at = self._requests + min(longest, 16 + self._requests // 8)
+            learned = self._requests - self._learning_since
+            self._refit_at = self._requests + min(longest, 16 + learned // 8)
             self._refit = self._model.refit(now)
         if is_new := self._refit is not None and next(self._refit, True):
             self._refit = None

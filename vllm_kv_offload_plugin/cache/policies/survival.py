@@ -61,17 +61,23 @@ _EMPTY_PASS_SPELLS = 1024
 
 class SurvivalModel:
     def __init__(self) -> None:
-        kinds = len(SpellKind)
-        self._base = np.tile(PRIOR_HAZARD, (kinds, 1))
-        self._base[SpellKind.EXPECTED] = _PRIOR_OF_EXPECTED
-        self._level = np.ones((kinds, FEATURES, FEATURE_VALUES))
-        self._factor = np.ones((kinds, FEATURES, FEATURE_VALUES, _BANDS))
         self._traits = np.zeros((_REMEMBERED_SPELLS, 1 + FEATURES), np.int8)
         self._opened_at = np.zeros(_REMEMBERED_SPELLS)
         self._closed_at = np.zeros(_REMEMBERED_SPELLS)
         self._reused = np.zeros(_REMEMBERED_SPELLS)
         self._pace = np.ones(_REMEMBERED_SPELLS)
         self._spells = 0
+        self.start_anew()
+
+    def start_anew(self) -> None:
+        """Forget all that was learned. Only the open spells still count."""
+        closed = self._closed_at < np.inf
+        self._opened_at[closed], self._reused[closed] = self._closed_at[closed], 0
+        kinds = len(SpellKind)
+        self._base = np.tile(PRIOR_HAZARD, (kinds, 1))
+        self._base[SpellKind.EXPECTED] = _PRIOR_OF_EXPECTED
+        self._level = np.ones((kinds, FEATURES, FEATURE_VALUES))
+        self._factor = np.ones((kinds, FEATURES, FEATURE_VALUES, _BANDS))
         self._known_values: dict[tuple[bytes, int], tuple[float, float]] = {}
         self._overdue: Overdue | None = None
         self.is_fitted = False
