@@ -81,3 +81,22 @@ def test_urgent_request_is_never_held_for_less_urgent_ones(start):
 def test_tenant_within_its_share_is_not_held_for_another(start):
     _, holds = run_agents(engine(start), lambda agent: {"tenant": "many" if agent < 9 else "one"})
     assert any(holds[:9]) and not holds[9]
+
+
+def computed_for_a_batch(world, documents=14, questions=4):
+    """Each question is asked of every document in turn."""
+    requests = [
+        world.submit(
+            f"{n} {q}", Script(text(PROMPT, n) + text(5, f"question {q}"), 2), explain=True
+        )
+        for q in range(questions)
+        for n in range(documents)
+    ]
+    world.drain()
+    accounts = [world.replies[request.request_id]["explain"] for request in requests]
+    return sum(sum(account["missed_tokens"].values()) for account in accounts) / documents
+
+
+def test_batch_computes_each_document_about_once(start):
+    assert computed_for_a_batch(engine(start, max_hold_s=0)) > 2 * PROMPT
+    assert computed_for_a_batch(engine(start)) < 1.1 * (PROMPT + 4 * 5)

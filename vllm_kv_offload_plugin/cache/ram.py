@@ -39,7 +39,7 @@ class Ram:
     ) -> None:
         """With `device_chunks`, the size of the device's cache, RAM may leave KV to that cache."""
         self._cache = cache
-        self._queue = Queue(cache.index)
+        self.queue = Queue(cache.index)
         self.layout = cache.layout
         self.total_frames = cache.pool.total
         self.capacity_chunks, self.capacity_tokens = cache.capacity_chunks, cache.capacity_tokens
@@ -75,7 +75,7 @@ class Ram:
     def reset(self) -> None:
         self.hints.release_all()
         self._cache.reset()
-        self._queue = Queue(self._cache.index)
+        self.queue = Queue(self._cache.index)
         self.spilling = Spilling(self._cache, self.spilling.device_chunks)
         self.pauses.forget_open()
         for manager in self.managers:
@@ -87,7 +87,7 @@ class Ram:
 
     def expect(self, keys: Keys, chunks: int, context: ReqContext, at_front: bool = False) -> None:
         """The request has joined the queue, and may load its first `chunks`."""
-        self._queue.join(
+        self.queue.join(
             keys, min(chunks, len(keys), self.capacity_chunks), context, at_front=at_front
         )
 
@@ -104,7 +104,7 @@ class Ram:
 
     def touch(self, keys: Keys, context: ReqContext) -> Sighting:
         sightings = [manager.touch(keys, context) for manager in self.managers]
-        self._queue.leave(context)
+        self.queue.leave(context)
         self.spilling.started(context)
         return min(sightings, key=lambda sighting: sighting.admitted)
 
@@ -113,7 +113,7 @@ class Ram:
             manager.request_preempted(context)
 
     def request_finished(self, context: ReqContext) -> None:
-        self._queue.leave(context)
+        self.queue.leave(context)
         for manager in self.managers:
             manager.request_finished(context)
 

@@ -33,6 +33,20 @@ class Queue:
                 continue
             index.rank(run)
 
+    @property
+    def chunks(self) -> int:
+        """Those that the waiting requests contain, cached or not."""
+        return self._index.awaited_chunks
+
+    def cached_chunks(self) -> int:
+        """What RAM and the device keep for the waiting requests, beside what is running."""
+        runs: set[Run] = set()
+        for _, run in self._waiting.values():
+            while run.parent and not run.running and run not in runs:
+                runs.add(run)
+                run = run.parent
+        return sum(run.length if run.unspilled else run.resident for run in runs)
+
     def leave(self, context: ReqContext) -> None:
         if context not in self._waiting:
             return

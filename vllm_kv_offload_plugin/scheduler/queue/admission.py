@@ -4,7 +4,8 @@ Once the conversations in progress outgrow the cache, each start pushes out KV t
 needed, and the cache empties for all of them. A start displaces the least valuable conversations
 that still fit. Each of their returns then costs a prefill, which takes some share of the GPU from
 every conversation in progress. A request is held while those shares add up to more than one: its
-own second for each second that it waits.
+own second for each second that it waits. It is also held if it would push out what other waiting
+requests are about to hit, so that those go first.
 """
 
 import math
@@ -15,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from ...cache.forecast.costs import Rate
-from ...cache.forecast.pauses import Arrival, Outlook
+from ...cache.forecast.pauses import Arrival
 from ...cache.ram import Ram
 from ...observe import metrics
 from ...observe.breakdown import RAM, Hold, Release
@@ -29,6 +30,8 @@ _OWN_WAIT = 1.0
 _OUTLOOK_S = 0.25
 # Memory is left for what conversations will add, over about as long as one goes on, up to a share.
 _GROWTH_S, _MOST_GROWTH = 300.0, 0.25
+# Of the memory beside the running requests. vLLM may start several before any of them is counted.
+_AWAITED_SHARE = 0.5
 # vLLM asks about every held request in every step, so a longer queue is left to it.
 _MOST_WAITING = 1024
 # Of the earlier returns, in the share that the tiers have failed to bring back.
@@ -110,15 +113,21 @@ class Admission:
         if chunks < 1 or len(self._waiting) > _MOST_WAITING:
             return Release.FITS
         chunks += self._point_chunks
-        free = self._free_chunks()
-        if self._ram.pauses.size(self._point_chunks) + chunks <= free:
+        capacity = self._capacity()
+        unused = capacity - self._running_chunks()
+        free = unused - min(self._growth(), capacity * _MOST_GROWTH) - self._cached_for_waiting
+        if max(self._ram.pauses.size(self._point_chunks), self._ram.queue.chunks) + chunks <= free:
             return Release.FITS
         prices = self._current_prices()
         seconds = self._prefill_rate.seconds_for(self._size) or 0.0
         lost = self._recomputed / (self._recomputed + self._from_tiers)
         cost = prices.returns_lost(free, chunks) * seconds * lost
-        in_progress = len(self._started) + prices.returning
-        if cost * in_progress <= _OWN_WAIT or self._is_entitled(ticket, chunks, prices):
+        is_costly = cost * (len(self._started) + prices.returning) > _OWN_WAIT
+        surplus = prices.awaited + chunks - unused * _AWAITED_SHARE
+        certain = min(surplus, prices.awaited - hit, chunks) * lost
+        if certain > max(hit, 1):
+            is_costly, cost = True, max(cost, certain / (certain + chunks))
+        if not is_costly or self._is_entitled(ticket, chunks, prices):
             return Release.FITS
         ticket.cost = max(ticket.cost, cost)
         if self._ram.now - ticket.arrived_at >= self._max_hold_s:
@@ -140,24 +149,17 @@ class Admission:
             self._grown -= self._turns.popleft()[1]
         return self._grown
 
-    def _free_chunks(self) -> float:
-        """What running and waiting requests leave to paused conversations."""
+    def _running_chunks(self) -> float:
+        """What running requests take, once their prompts are computed."""
         pool = self._pool
         in_use = (pool.num_gpu_blocks - pool.get_num_free_blocks()) / self._chunk_blocks
         requests = [tracked.request for tracked in self._prefilling]
         to_come = sum(max(r.num_prompt_tokens - r.num_computed_tokens, 0) for r in requests)
-        capacity = self._capacity()
-        return (
-            capacity
-            - min(self._growth(), capacity * _MOST_GROWTH)
-            - in_use
-            - to_come / self._size
-            - self._cached_for_waiting
-        )
+        return in_use + to_come / self._size
 
     def _current_prices(self) -> "_Prices":
         if self._prices is None or self._ram.now >= self._prices.made_at + _OUTLOOK_S:
-            self._prices = _Prices(self._ram.pauses.outlook(), self._point_chunks, self._ram.now)
+            self._prices = _Prices(self._ram, self._point_chunks)
         return self._prices
 
     def _is_entitled(self, ticket: _Ticket, chunks: float, prices: "_Prices") -> bool:
@@ -219,8 +221,10 @@ class Admission:
 class _Prices:
     """What it costs to take memory from the paused conversations, the least valuable first."""
 
-    def __init__(self, outlook: Outlook, point_chunks: float, now: float) -> None:
-        self.made_at, self._fresh_rate = now, outlook.fresh_rate
+    def __init__(self, ram: Ram, point_chunks: float) -> None:
+        outlook = ram.pauses.outlook()
+        self.made_at, self._fresh_rate = ram.now, outlook.fresh_rate
+        self.awaited = ram.queue.cached_chunks()
         sizes = outlook.chunks + point_chunks
         self._chunks = np.append(0, sizes.cumsum())
         self._returns = np.append(0, (outlook.chunks * outlook.returns_a_second).cumsum())
