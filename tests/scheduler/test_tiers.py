@@ -80,6 +80,8 @@ def test_request_with_little_to_gain_does_not_wait_for_a_probe(start, length, st
     world.generate()
     assert min(world.scheduler.current_step, 2) == steps
     assert not world.total("missed_tokens/too_slow")
+    assert bool(world.total("missed_tokens/not_asked")) == (not hit)
+    assert bool(world.total("missed_tokens/never_seen")) == bool(hit)
     assert from_tiers(world, ask(length)) == hit
 
 

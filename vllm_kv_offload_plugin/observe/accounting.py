@@ -22,6 +22,7 @@ _ADVICE = {
     "Check whether the chat template rewrites earlier turns",
     Reason.TOO_SLOW: "KV does not arrive in time. Check the tiers' rates with `kv-offload bench`, "
     "and lookup_timeout_s",
+    Reason.NOT_ASKED: "prompts are too short to wait for the tiers. See tier_min_tokens",
     Reason.TIER_FAULT: "tiers or copies fail. See the earlier warnings, and `kv-offload check`",
     Reason.REQUEST_LIMIT: "requests forbid it, as by max_load_tokens or prompt_logprobs",
     Reason.LAST_CHUNK: "prompts are short beside a chunk. Lower blocks_per_chunk or block_size",
@@ -74,7 +75,8 @@ class Accounting:
         late = Setback(Reason.TOO_SLOW, start.expected_hit)
         for reason, end in (late, *breakdown.setbacks, *self._in_ram(start)):
             yield Setback(reason, min(end, allowed))
-        yield Setback(Reason.NEVER_SEEN, allowed)
+        unknown = Reason.NOT_ASKED if breakdown.has_skipped_tiers else Reason.NEVER_SEEN
+        yield Setback(unknown, allowed)
         yield Setback(Reason.REQUEST_LIMIT, usable)
 
     def _in_ram(self, start: Start) -> Iterator[Setback]:

@@ -14,6 +14,7 @@ class Reason(StrEnum):
     DECLINED = "declined"
     NO_RESUME_POINT = "no_resume_point"
     TOO_SLOW = "too_slow"
+    NOT_ASKED = "not_asked"
     TIER_FAULT = "tier_fault"
     REQUEST_LIMIT = "request_limit"
     LAST_CHUNK = "last_chunk"
@@ -54,6 +55,8 @@ class Breakdown:
     """By tier."""
     misses: dict[Reason, int] = field(default_factory=dict)
     hold: Hold | None = None
+    has_skipped_tiers: bool = False
+    """Whether it went on without their answers, as one does that has little to gain."""
     is_final: bool = False
     """Whether the request has begun to run, after which nothing here changes."""
     reads: list[tuple[str, range]] = field(default_factory=list)

@@ -126,6 +126,8 @@ class Prefetches:
             self._note(prefetch, Reason.TOO_SLOW, prefetch.best_end)
         elif prefetch.unanswered and self._is_worth_a_wait(prefetch, device_tokens):
             self._note(prefetch, Reason.TOO_SLOW, prefetch.limit)
+        elif prefetch.unanswered or prefetch in self._unprobed:
+            prefetch.request.breakdown.has_skipped_tiers = True
         if len({group.is_sparse for group in self._layout.groups}) > 1:
             reach = max((held.dense_end for held in prefetch.holdings.values()), default=0)
             if reach > prefetch.best_end:
