@@ -17,6 +17,7 @@ NAMES = (
     "pieces",
     "copies",
     "serving",
+    "overload",
     "replicas",
     "start_up",
 )
