@@ -133,8 +133,10 @@ def test_both_do_their_work(start, mocker, names):
     first, second = (FEATURES[name] for name in names)
     options = first.options | second.options
     groups = options.pop("groups", ["full"])
-    # A hybrid's windows and states wait in RAM until the rest of their prompts is spilled.
-    ram, device = (90, 40) if "spills" in names and len(groups) > 1 else (RAM_BLOCKS, 28)
+    ram, device = RAM_BLOCKS, 28
+    if len(groups) > 1:
+        # Windows and states wait in RAM until the rest of their prompts is spilled.
+        ram, device = (90, 40) if "spills" in names else (RAM_BLOCKS, 50)
     settings = {"cpu_bytes_to_use": ram * BLOCK_BYTES, "eviction_policy": "lru"}
     settings |= {"lookup_timeout_s": 1, "transfer_timeout_s": 9} | first.settings | second.settings
     world = start(*groups, device_blocks=device, max_running=1, settings=settings, **options)
