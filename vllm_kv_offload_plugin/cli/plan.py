@@ -73,12 +73,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--plot", type=Path, nargs="?", const=Path("plan.png"), help="draw the curves to a file")
 
 
-def _block_bytes(shape: KVSizes) -> int:
+def _block_bytes(sizes: KVSizes) -> int:
     """What one of the trace's blocks takes: of the full-attention layers, if there are any."""
-    layout = shape.layout
+    layout = sizes.layout
     sizes = {
         group: size * layout.chunk_tokens // group.block_tokens
-        for group, size in zip(layout.groups, shape.block_bytes, strict=True)
+        for group, size in zip(layout.groups, sizes.block_bytes, strict=True)
     }
     return sum(size for group, size in sizes.items() if not group.is_sparse) or sum(sizes.values())
 
@@ -100,8 +100,8 @@ def run(options: argparse.Namespace) -> None:
     sizes = _find_sizes(options, trace)
     for doubt in filter(None, [*trace.doubts(), _doubt_about_chunks(sizes, trace)]):
         print(f"Warning: {doubt}", file=sys.stderr)
-    shape = (sizes or KVSizes.by_hand(1, 0, 1)).in_chunks_of(trace.block_tokens)
-    rows = _rows(options, trace, shape, has_bytes=sizes is not None)
+    in_blocks = (sizes or KVSizes.by_hand(1, 0, 1)).in_chunks_of(trace.block_tokens)
+    rows = _rows(options, trace, in_blocks, has_bytes=sizes is not None)
     print(json.dumps(rows, indent=2) if options.json else _table(options, trace, sizes, rows))
     if options.plot:
         from .plot import draw
@@ -135,13 +135,13 @@ def _doubt_about_chunks(sizes: KVSizes | None, trace: Trace) -> str | None:
 
 
 def _rows(
-    options: argparse.Namespace, trace: Trace, shape: KVSizes, has_bytes: bool
+    options: argparse.Namespace, trace: Trace, sizes: KVSizes, has_bytes: bool
 ) -> list[dict[str, Any]]:
-    block_bytes, total = _block_bytes(shape), trace.prompt_blocks
+    block_bytes, total = _block_bytes(sizes), trace.prompt_blocks
     defaults = sorted({max(round(share * trace.unique_blocks), 1) for share in _DEFAULT_SHARES})
-    sizes = options.ram or [blocks * block_bytes for blocks in options.blocks or defaults]
+    pools = options.ram or [blocks * block_bytes for blocks in options.blocks or defaults]
     replay = Replay(
-        trace, shape, options.device_blocks, options.queue, options.max_num_batched_tokens
+        trace, sizes, options.device_blocks, options.queue, options.max_num_batched_tokens
     )
     lru = {
         "eviction_policy": "lru",
@@ -152,10 +152,10 @@ def _rows(
         "eviction_policy": options.policy,
         "cache_policy_module_path": options.policy_module,
     }
-    replays = len(sizes) * (1 + (own != lru) + bool(options.disk))
+    replays = len(pools) * (1 + (own != lru) + bool(options.disk))
     rows, optimum = [], Optimum(trace)
     with progress(total=replays * len(trace.requests), unit=" requests") as bar:
-        for size in sizes:
+        for size in pools:
             result = replay.run(size, own, 0, bar.update)
             with_lru = result if own == lru else replay.run(size, lru, 0, bar.update)
             row = {
@@ -165,7 +165,7 @@ def _rows(
                 "lru_hit_ratio": with_lru.hit_blocks / total,
                 "lru_written_blocks": round(with_lru.written_bytes / block_bytes),
             }
-            if not all(group.is_sparse for group in shape.layout.groups):
+            if not all(group.is_sparse for group in sizes.layout.groups):
                 row["optimum_hit_ratio"] = (
                     optimum.hits(size // block_bytes + options.device_blocks) / total
                 )
