@@ -34,7 +34,7 @@ spec:
       labels: {app: vllm}
     spec:
       enableServiceLinks: false  # Or this Service would set VLLM_PORT, which vLLM reads.
-      terminationGracePeriodSeconds: 60  # Writes to the tier are flushed for up to 10 s.
+      terminationGracePeriodSeconds: 60  # The engine takes up to 20 s to finish its writes.
       securityContext:
         fsGroup: 1000
         fsGroupChangePolicy: OnRootMismatch  # Or every start would walk a million files.

@@ -57,7 +57,9 @@ class KVOffloadConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         # vLLM always asks while it reads its config, so a typo is found before the model loads.
         values = internals.settings_being_read(kv_transfer_config.kv_connector_extra_config)
         if values is not None:
-            preflight.read_settings(values)
+            _, tiers = preflight.read_settings(values)
+            if tiers:
+                setup.allow_time_to_stop()
         return super().kv_cache_access(kv_transfer_config)
 
     @classmethod

@@ -204,6 +204,7 @@ class Server:
         self.port = port
         self.url = f"http://127.0.0.1:{port}"
         self.log = log
+        self.process = None
         self.headers = {"Content-Type": "application/json", **(headers or {})}
 
     def replica(self, rank):
@@ -257,6 +258,7 @@ def server(model, config, log, fresh=False, **args):
     process = FORKS.Process(target=run_vllm, args=(command, env, log, fresh))
     process.start()
     running = Server(port, log)
+    running.process = process
 
     def is_up():
         assert process.is_alive(), log.read_text()[-6000:]

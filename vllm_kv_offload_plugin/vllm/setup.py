@@ -1,5 +1,6 @@
 """Reads vLLM's config, and builds each half from it."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -29,6 +30,16 @@ from .tensors import find_pages, stored_regions
 # After a pause this long between two steps, the weights are sampled. That waits for the device, so
 # it must be rare where no trainer is expected.
 _SHORTEST_UPDATE_S, _SHORTEST_EXPECTED_UPDATE_S = 0.1, 0.005
+# Less than the 30 s that Kubernetes gives a pod by default.
+_STOP_S = 20
+
+
+def allow_time_to_stop() -> None:
+    """In the process that starts the engine, and would by default kill it at once on SIGTERM.
+
+    The engine still aborts its requests. It then steps until our writes have ended, and exits.
+    """
+    os.environ.setdefault("VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS", str(_STOP_S))
 
 
 def prepare_scheduler(
