@@ -137,7 +137,8 @@ def test_server_that_is_down_or_stalled_is_paused_once_and_used_when_it_is_back(
         return endings[0]
 
     assert [write().success for _ in range(5)] == [False] * 5
-    with valkey_server(tmp_path, "--requirepass", "s3cret", port=port) as (_, process):
+    options = "--requirepass", "s3cret", "--maxmemory", "64mb", "--maxmemory-policy", "allkeys-lru"
+    with valkey_server(tmp_path, *options, port=port) as (_, process):
         wait_until(lambda: write().success)
         process.send_signal(signal.SIGSTOP)
         assert write().stuck

@@ -24,7 +24,7 @@ def start(mocker):
     spec = OffloadingSpec(settings, KVLayout((KVGroup(0, Kind.FULL, 16),), 16))
     pages, _ = make_cache(large_pages, torch.device("cpu"))
     alone = Peers(0, lambda value: [value], 1, 1, 1, lambda value: [value])
-    sources = Sources(lambda: None, None, MediaSettings(), 0)
+    sources = Sources(lambda: None, None, MediaSettings(), list, 0)
     return lambda: start_worker(spec, pages, alone, None, sources, lambda: 0)[0]
 
 

@@ -76,11 +76,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _block_bytes(sizes: KVSizes) -> int:
     """What one of the trace's blocks takes: of the full-attention layers, if there are any."""
     layout = sizes.layout
-    sizes = {
+    found = {
         group: size * layout.chunk_tokens // group.block_tokens
         for group, size in zip(layout.groups, sizes.block_bytes, strict=True)
     }
-    return sum(size for group, size in sizes.items() if not group.is_sparse) or sum(sizes.values())
+    return sum(size for group, size in found.items() if not group.is_sparse) or sum(found.values())
 
 
 def run(options: argparse.Namespace) -> None:
