@@ -18,6 +18,7 @@ NAMES = (
     "copies",
     "serving",
     "overload",
+    "savings",
     "replicas",
     "start_up",
 )

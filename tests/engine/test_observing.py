@@ -78,6 +78,15 @@ def test_every_dashboard_query_gives_numbers(seen):
         assert values and all(map(math.isfinite, values)), query
 
 
+def test_status_agrees_with_vllms_own_counts(seen, capsys):
+    assert main(["status", seen.served.url, "--json"]) == 0
+    status = json.loads(capsys.readouterr().out)
+    assert status["prompt_tokens"] == seen.served.metric("vllm:prompt_tokens_total")
+    cached = seen.served.metric("vllm:prompt_tokens_cached_by_source_total")
+    assert sum(status["hit_tokens"].values()) == cached > 0
+    assert status["prefill_seconds"] > 0 and status["tiers"]["1:fs"]["is_up"]
+
+
 def test_every_alert_reads_real_series_and_only_damage_fires_one(seen):
     def states():
         rules = seen.ask("rules")["groups"][0]["rules"]
@@ -106,7 +115,9 @@ def test_hit_from_disk_reaches_the_response_and_vllms_own_accounting(seen):
     served.wipe_device()
     served.post("/reset_prefix_cache?reset_external=true")
     before = served.metric("vllm:prompt_tokens_cached_by_source_total", 'source="disk"')
-    assert served.complete(tokens, explain=True)["kv_transfer_params"]["explain"] == {
+    told = served.complete(tokens, explain=True)["kv_transfer_params"]["explain"]
+    assert math.isfinite(told.pop("saved_seconds"))
+    assert told == {
         "prompt_tokens": 200,
         "device_hit_tokens": 0,
         "hit_tokens": {"1:fs": 192},
@@ -142,3 +153,12 @@ def test_subscribers_view_matches_ram_and_the_disk_even_after_a_prune(seen, caps
     }
     assert told and told <= seen.subscriber.chunks("STORAGE")
     assert seen.served.ask(prompt(200, "explained")).cached == 192
+
+
+def test_warmed_prompt_hits(seen, tmp_path, capsys):
+    tokens = prompt(200, "warmed")
+    (tmp_path / "prompts").write_text(json.dumps({"prompt": tokens}))
+    assert main(["warm", seen.served.url, str(tmp_path / "prompts")]) == 0
+    assert "200 tokens" in capsys.readouterr().out
+    seen.served.wipe_device()
+    assert seen.served.ask(tokens).cached == 192

@@ -48,12 +48,26 @@ def test_hits_on_the_device_in_ram_and_in_a_tier(start):
     assert world.reset(connector=True, new_weights=False)
     world.serve(ask(33))
     world.serve(ask(17))
-    assert account(world, ask(66)) == {
+    told = account(world, ask(66))
+    assert told == {
         "prompt_tokens": 66,
         "device_hit_tokens": 16,
         "hit_tokens": {"0:primary": 16, "1:SimulatedTier": 16},
         "missed_tokens": {"never_seen": 16, "last_chunk": 2},
+        "saved_seconds": told["saved_seconds"],
     }
+    assert world.total("device_hit_tokens") == 16
+
+
+def test_hit_saves_the_time_that_its_tokens_once_took(start):
+    world = start("full", batch_tokens=40)
+    world.serve(ask(121, output_tokens=1))
+    assert world.total("saved_prefill_seconds") == 0
+    assert world.reset(connector=False, new_weights=False)
+    told = account(world, ask(121, output_tokens=1))
+    saved, loading = world.total("saved_prefill_seconds"), world.total("loading_seconds")
+    assert saved == pytest.approx(3 * STEP_S)
+    assert told["saved_seconds"] == pytest.approx(saved - loading, abs=1e-4)
 
 
 def test_every_reason_and_metric_is_documented():

@@ -15,6 +15,8 @@ from ..errors import UsageError
 # Each is a module with `EXAMPLES`, `add_arguments` and `run`.
 _COMMANDS = {
     "check": "validate a configuration, try its tiers, and print the flag for vllm serve",
+    "status": "say what a running server saves, and what would gain the most",
+    "warm": "send a file of prompts to a server, so that their KV is stored",
     "ls": "show what a tier holds for each model",
     "verify": "read every record of a tier, and check it",
     "prune": "trim a tier by size, age or model",

@@ -7,29 +7,11 @@ from typing import NamedTuple
 from ..cache.keys import Keys
 from ..cache.ram import Ram
 from . import metrics
+from .advice import why_nothing_loads
 from .breakdown import Breakdown, Reason, Setback
 
 _MISS_SERIES = {reason: metrics.series(metrics.MISSED_TOKENS, reason) for reason in Reason}
 _FEWEST_REQUESTS_TO_ADVISE = 50
-_ADVICE = {
-    Reason.NEVER_SEEN: "no prompt repeats an earlier one's start. Look for a time or an id early "
-    "in the prompt, a cache_salt for each request, or a router that scatters a chat's turns",
-    Reason.EVICTED: "KV is evicted before it is asked for again. Raise cpu_bytes_to_use, or add a "
-    "tier; `kv-offload plan` says by how much",
-    Reason.DECLINED: "the prompts that come back were not stored. Check store_threshold, "
-    "tenant_quotas and max_offload_tokens, or raise cpu_bytes_to_use",
-    Reason.NO_RESUME_POINT: "prompts part from earlier ones where no window or state was kept. "
-    "Check whether the chat template rewrites earlier turns",
-    Reason.TOO_SLOW: "KV does not arrive in time. Check the tiers' rates with `kv-offload bench`, "
-    "and lookup_timeout_s",
-    Reason.NOT_ASKED: "prompts are too short to wait for the tiers. See tier_min_tokens",
-    Reason.TIER_FAULT: "tiers or copies fail. See the earlier warnings, and `kv-offload check`",
-    Reason.REQUEST_LIMIT: "requests forbid it, as by max_load_tokens or prompt_logprobs",
-    Reason.LAST_CHUNK: "prompts are short beside a chunk. Lower blocks_per_chunk or block_size",
-}
-_DEVICE_ADVICE = (
-    "the device's own cache holds all that comes back. Offloading helps only once it doesn't"
-)
 
 
 class Start(NamedTuple):
@@ -93,10 +75,10 @@ class Accounting:
 
     def ran(self, breakdown: Breakdown, computed: int) -> None:
         """Count the request at its first step, when its load is known to have worked."""
-        if breakdown.is_final:
-            return
         breakdown.is_final = True
         breakdown.credit_device(computed)
+        if breakdown.device:
+            self._tally.add(metrics.DEVICE_HIT_TOKENS, breakdown.device)
         for label, tokens in breakdown.hits.items():
             self._tally.add(metrics.series(metrics.HIT_TOKENS, label), tokens)
             self._warn = None
@@ -114,16 +96,6 @@ class Accounting:
                     "loaded nothing. Likely cause: %s. vllm:kv_offload_missed_tokens has the "
                     "details.",
                     self._requests,
-                    self._likely_cause(),
+                    why_nothing_loads(self._misses, self._device_tokens),
                 )
                 self._warn = None
-
-    def _likely_cause(self) -> str:
-        # Every first prompt is new, and every prompt has a last chunk, so others come first.
-        usual = (Reason.NEVER_SEEN, Reason.LAST_CHUNK)
-        causes = {_ADVICE[r]: tokens for r, tokens in self._misses.items() if r not in usual}
-        causes[_DEVICE_ADVICE] = self._device_tokens
-        advice = max(causes, key=causes.__getitem__)
-        if causes[advice] < self._misses.total() / 10:
-            return _ADVICE[max(usual, key=self._misses.__getitem__)]
-        return advice

@@ -54,6 +54,9 @@ class Breakdown:
     hits: dict[str, int] = field(default_factory=dict)
     """By tier."""
     misses: dict[Reason, int] = field(default_factory=dict)
+    prefill_seconds: float | None = None
+    """What computing its `hits` would have taken, if the engine's speed is known."""
+    loading_seconds: float = 0.0
     hold: Hold | None = None
     has_skipped_tiers: bool = False
     """Whether it went on without their answers, as one does that has little to gain."""
@@ -108,9 +111,14 @@ class Breakdown:
                 del self.misses[reason]
 
     def for_client(self) -> dict[str, object]:
-        return {
+        told: dict[str, object] = {
             "prompt_tokens": self.device + sum(self.hits.values()) + sum(self.misses.values()),
             "device_hit_tokens": self.device,
             "hit_tokens": dict(self.hits),
             "missed_tokens": {reason.value: tokens for reason, tokens in self.misses.items()},
-        } | ({"held": self.hold.for_client()} if self.hold else {})
+        }
+        if self.prefill_seconds is not None:
+            told["saved_seconds"] = round(self.prefill_seconds - self.loading_seconds, 4)
+        if self.hold:
+            told["held"] = self.hold.for_client()
+        return told

@@ -87,6 +87,15 @@ CONFIG_INFO = _define(
 HIT_TOKENS = _define(
     "hit_tokens", "counter", "Prompt tokens loaded, by where they were found.", labels=("tier",)
 )
+DEVICE_HIT_TOKENS = _define(
+    "device_hit_tokens", "counter", "Prompt tokens that vLLM's own cache had."
+)
+SAVED_SECONDS = _define(
+    "saved_prefill_seconds", "counter", "What computing the loaded tokens would have taken."
+)
+LOADING_SECONDS = _define(
+    "loading_seconds", "counter", "What their reads and copies took, on the slowest rank."
+)
 MISSED_TOKENS = _define(
     "missed_tokens", "counter", "Prompt tokens computed, by the reason.", labels=("reason",)
 )

@@ -23,7 +23,6 @@ from .phases import WITH_BLOCKS, Phase
 from .queue.admission import Admission
 from .queue.waiting import Waiting
 from .requests import Tracked
-from .step_times import StepTimes
 from .tenants import tenants_by_salt
 from .withdrawn import WithdrawnSteps
 
@@ -53,7 +52,7 @@ class SchedulerHalf:
         ram.now = clock()
         self._observer = observer = Observer(ram, events, plan, settings, trace_path)
         self._jobs = jobs = JobTable(handshakes[0].worker_count)
-        self._times = times = StepTimes()
+        self._times = times = observer.times
         self._blocks, timeout_s = DeviceBlocks(pool), settings.transfer_timeout_s
         transfers = Transfers(ram, self._blocks, jobs, observer.tally, timeout_s)
         linked, writers = setup.link_tiers(
@@ -170,7 +169,7 @@ class SchedulerHalf:
             tracked = self._requests[new.req_id]
             tracked.enter(Phase.RUNNING)
             self._movers.stops_loading(tracked)
-            self._observer.accounting.ran(tracked.breakdown, new.num_computed_tokens)
+            self._observer.ran(tracked, new.num_computed_tokens)
         self._movers.plan_step(step, self._requests)
         self._times.planned(step, self._requests, now)
         tiers = self._waiting.tiers

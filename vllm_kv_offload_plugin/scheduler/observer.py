@@ -10,16 +10,17 @@ from ..cache.ram import Ram
 from ..cache.sizes import KVSizes
 from ..config import Settings
 from ..logs import logger
+from ..observe import metrics
 from ..observe.accounting import Accounting, Start
 from ..observe.events import Event, Events
 from ..observe.gauges import PoolGauges
-from ..observe.metrics import Tally
 from ..observe.routers import RouterFeed
 from ..vllm.internals import ResetWatch
 from ..vllm.model import Model
 from ..vllm.protocols import BlockPool
 from .recorder import TraceRecorder
 from .requests import Tracked
+from .step_times import StepTimes
 
 
 class KvEvents:
@@ -65,10 +66,13 @@ class Observer:
         trace_path: Path | None,
     ) -> None:
         frame_bytes, expects_hits = sum(plan.frame_bytes), settings.access_mode == "readwrite"
-        self._ram, self.events, self.tally = ram, events, Tally()
+        self._ram, self.events, self.tally = ram, events, metrics.Tally()
         self.sizes = KVSizes(ram.layout, tuple(n * frame_bytes for n in plan.block_frames))
         self.gauges = PoolGauges(ram, self.tally, frame_bytes)
         self.accounting = Accounting(ram, self.tally, logger.warning if expects_hits else None)
+        self.times = StepTimes()
+        self._unpriced_tokens, self._unpriced_depths = 0, 0.0
+        """Hits from before the engine has computed anything, as after a restart."""
         self._recorder = None
         if trace_path:
             most_bytes = settings.record_trace_max_bytes
@@ -88,12 +92,28 @@ class Observer:
         if self._recorder:
             self._recorder.started(tracked, self._ram.now)
 
+    def ran(self, tracked: Tracked, computed: int) -> None:
+        """The request is in a step, and starts it with so many tokens."""
+        breakdown = tracked.breakdown
+        if breakdown.is_final:
+            return
+        self.accounting.ran(breakdown, computed)
+        if tokens := sum(breakdown.hits.values()):
+            depth = breakdown.device + tokens / 2
+            breakdown.prefill_seconds = self.times.seconds_for(tokens, depth)
+            self._unpriced_tokens += tokens
+            self._unpriced_depths += tokens * depth
+
     def finished(self, tracked: Tracked) -> None:
         if self._recorder:
             self._recorder.finished(tracked)
 
     def take_metrics(self, quarantined_blocks: int) -> dict[str, Any]:
         self.gauges.update(quarantined_blocks)
+        tokens = self._unpriced_tokens
+        if tokens and (seconds := self.times.seconds_for(tokens, self._unpriced_depths / tokens)):
+            self.tally.add(metrics.SAVED_SECONDS, seconds)
+            self._unpriced_tokens, self._unpriced_depths = 0, 0.0
         return self.tally.take()
 
     def shutdown(self) -> None:

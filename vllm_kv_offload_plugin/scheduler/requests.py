@@ -141,7 +141,7 @@ class Tracked:
         return self.request.num_tokens
 
     def owner(self) -> Owner:
-        return Owner(self.context, self.current_keys(), self._origin())
+        return Owner(self.context, self.current_keys(), self._origin(), self.breakdown)
 
     def _origin(self) -> Origin | None:
         if not self._model.event_labels:

@@ -25,6 +25,7 @@ class StepTimes:
         self._samples: deque[tuple[float, float, float]] = deque(maxlen=_STEPS_FITTED)
         """Of steps that were mostly one prompt's: its tokens, their mean depth, and the seconds."""
         self._unfitted = 0
+        self._first_token_s: float | None = None
 
     def planned(self, step: Step, requests: Mapping[str, Tracked], now: float) -> None:
         scheduled, total, depth = step.num_scheduled_tokens, step.total_num_scheduled_tokens, None
@@ -49,9 +50,20 @@ class StepTimes:
             self.prefill_rate.add(tokens, seconds, now)
         if depth is not None and seconds > 0:
             self._samples.append((tokens, depth, seconds))
-            self._unfitted += 1
+            self._unfitted, self._first_token_s = self._unfitted + 1, None
             if self._unfitted >= _REFIT_STEPS:
                 self._unfitted, self.depth_cost = 0, self._fit()
+
+    def seconds_for(self, tokens: int, mean_depth: float) -> float | None:
+        """To compute these tokens of a prompt. None until the engine has computed some."""
+        if not self._samples:
+            return self.prefill_rate.seconds_for(tokens)
+        if self._first_token_s is None:
+            # A long prompt is computed in full steps. The median leaves out those that compile.
+            sizes, depths, seconds = np.array(self._samples).T
+            each = seconds / sizes / (1 + self.depth_cost * depths)
+            self._first_token_s = float(np.median(each[sizes * 2 >= sizes.max()]))
+        return tokens * self._first_token_s * (1 + self.depth_cost * mean_depth)
 
     def _fit(self) -> float:
         """A step takes a fixed time, a time for each token, and one for each pair of tokens."""

@@ -16,6 +16,7 @@ class Owner(NamedTuple):
     context: ReqContext
     keys: Keys
     origin: Origin | None
+    breakdown: Breakdown
 
 
 class Stretch(NamedTuple):

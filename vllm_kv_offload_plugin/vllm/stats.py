@@ -15,7 +15,9 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from ..observe.breakdown import RAM
 from ..observe.metrics import (
     CONFIG_INFO,
+    LOADING_SECONDS,
     METRICS,
+    SAVED_SECONDS,
     TIER_UP,
     Metric,
     kind_of,
@@ -60,6 +62,8 @@ class Stats(KVConnectorStats):
 
     def reduce(self) -> dict[str, float]:
         summary: dict[str, float] = {}
+        if saved := self.data.get(SAVED_SECONDS):
+            summary["time_saved_s"] = round(saved - self.data.get(LOADING_SECONDS, 0), 3)
         for name, value in self.data.items():
             if kind_of(name) == "histogram":
                 summary[f"{name}_count"] = len(value)

@@ -248,6 +248,7 @@ class Transfers:
         part = Part(slots.group, slots.blocks[done:], frames, piece.extent)
 
         def ended(job: Ended) -> None:
+            self._charge(owner, job.seconds)
             good = done + fetch.verified(self._ram, tier, part, job)
             if good < len(slots.blocks):
                 later = fetch.tier_after(tier.traits.position)
@@ -285,6 +286,7 @@ class Transfers:
 
         def ended(job: Job) -> None:
             self._count(metrics.LOAD, job)
+            self._charge(transfer.owner, max(report.seconds for report in job.reports))
             # Cached blocks that failed are dropped, so that no request tries them again.
             self._drained(transfer, pieces, job.success, are_good=job.success)
             if is_last:
@@ -367,6 +369,10 @@ class Transfers:
             unused = (len(slots.blocks) - len(blocks)) * self._ram.block_frames[slots.group]
             frames += slots.frames[unused:] if unused else slots.frames
         return [Copy(group, *own) for group, own in by_group.items() if own[0]]
+
+    def _charge(self, owner: Owner, seconds: float) -> None:
+        owner.breakdown.loading_seconds += seconds
+        self._tally.add(metrics.LOADING_SECONDS, seconds)
 
     def _count(self, direction: metrics.Direction, job: Job) -> None:
         for report in job.reports:
