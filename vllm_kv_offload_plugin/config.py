@@ -133,7 +133,7 @@ class Settings(StrictSettings):
     allow_explain: bool = False
     self_describing_kv_events: bool = False
     router_kv_events: bool = False
-    max_hold_s: Seconds = Field(150.0, ge=0)
+    max_hold_s: Seconds = Field(450.0, ge=0)
     lookup_timeout_s: Seconds = Field(5.0, ge=0)
     transfer_timeout_s: Seconds = Field(30.0, gt=0)
     sync_load_budget_bytes: SizeOrZero = 0

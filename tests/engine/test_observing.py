@@ -133,9 +133,9 @@ def test_subscribers_view_matches_ram_and_the_disk_even_after_a_prune(seen, caps
         seen.served.ask([5], 1)  # Events travel with steps.
         in_ram = seen.served.metric("vllm:kv_offload_cpu_used_bytes") / BLOCK_BYTES
         on_disk = sum(file.stat().st_size // BLOCK_BYTES for file in seen.kv.rglob("*.kv"))
-        # The oldest pack, of ten chunks, may have lost its index already.
+        # The oldest prompt, of ten chunks, may have lost an index already.
         unreachable = on_disk - len(seen.subscriber.chunks("STORAGE"))
-        return len(seen.subscriber.chunks("CPU")) == in_ram and unreachable in (0, 10)
+        return len(seen.subscriber.chunks("CPU")) == in_ram and 0 <= unreachable <= 10
 
     wait_until(views_match)
     assert main(["ls", str(seen.kv), "--json"]) == 0

@@ -14,12 +14,13 @@ def engine(start, **settings):
     """The device and RAM hold about five conversations."""
     options = {
         name: settings.pop(name)
-        for name in ("priority", "tiers", "wide_transit")
+        for name in ("priority", "tiers", "wide_transit", "holds_long")
         if name in settings
     }
     settings = {"max_hold_s": 100, "allow_explain": True, "lookup_timeout_s": 1} | settings
     sizes = {"device_blocks": 50, "host_tokens": 400, "batch_tokens": 16}
-    return start("full", is_overloaded=True, settings=settings, **sizes, **options)
+    options = {"is_overloaded": True, "holds_long": True} | options
+    return start("full", settings=settings, **sizes, **options)
 
 
 def run_agents(world, params_of=lambda agent: {}, agents=10, is_repeated=True):
@@ -58,6 +59,14 @@ def test_overloaded_engine_finishes_sooner_and_says_who_was_held(start):
 def test_no_request_is_held_past_the_longest_hold(start):
     _, holds = run_agents(engine(start, max_hold_s=1.5))  # The simulator checks each lookup too.
     assert "max_hold" in {hold["released"] for own in holds for hold in own}
+
+
+def test_longest_hold_grows_with_the_conversations_in_progress(start):
+    def longest(agents):
+        _, holds = run_agents(engine(start, holds_long=False), agents=agents)
+        return max(hold["seconds"] for own in holds for hold in own if hold["released"] == "turn")
+
+    assert 1.5 < longest(20) / longest(10) < 2.5
 
 
 @pytest.mark.parametrize("load", [{"agents": 3}, {"is_repeated": False}], ids=str)

@@ -66,7 +66,7 @@ def test_hit_saves_the_time_that_its_tokens_once_took(start):
     assert world.reset(connector=False, new_weights=False)
     told = account(world, ask(121, output_tokens=1))
     saved, loading = world.total("saved_prefill_seconds"), world.total("loading_seconds")
-    assert saved == pytest.approx(3 * STEP_S)
+    assert saved == pytest.approx(3 * STEP_S, rel=0.3), "a step's time is drawn at random"
     assert told["saved_seconds"] == pytest.approx(saved - loading, abs=1e-4)
 
 

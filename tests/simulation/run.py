@@ -205,6 +205,12 @@ def _disturb(world, rng):
         state = rng.choice(sorted(by_state))
         world.reached[f"abort while {state}"] += 1
         world.abort(by_state[state].request_id)
+    # Holds are too rare and short for the draw above.
+    for request in live if world.s.is_overloaded else ():
+        is_impatient = request.num_prompt_tokens % 5 == 0 and not request.is_finished()
+        if is_impatient and state_of(world, request) == "held":
+            world.reached["abort while held"] += 1
+            world.abort(request.request_id)
     if world.s.tiers and rng.random() < rates.get("damage", 0):
         damage(rng, rng.choice(world.stores))
     if world.s.tiers and not live and rng.random() < rates.get("empty RAM", 0):

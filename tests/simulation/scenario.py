@@ -69,6 +69,8 @@ class Scenario:
 
     is_overloaded: bool = False
     """Whether admission holds a request for any cost at all. These GPUs are too fast for it."""
+    holds_long: bool = False
+    """Whether only `max_hold_s` bounds a hold, and not the few steps that these prompts take."""
 
     calm: bool = False
     """One request at a time, no faults and room for all: hits must equal the reference's."""
@@ -189,6 +191,7 @@ def draw_admission(rng, s):
     if not s.calm and rng.random() < 0.5:
         s.is_overloaded = True
         s.settings["max_hold_s"] = rng.choice([5, 40]) * STEP_S
+        s.holds_long = rng.random() < 0.7
 
 
 def draw_tails(rng, s):

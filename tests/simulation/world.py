@@ -143,6 +143,7 @@ class World:
                 (worker, "time", clock),
                 (requests, "_warn", _fail),
                 (admission, "_OWN_WAIT", 1e-6 if self.s.is_overloaded else admission._OWN_WAIT),
+                (admission, "_ROUNDS_HELD", 1e9 if self.s.holds_long else admission._ROUNDS_HELD),
                 (step_times, "_SMALLEST_PREFILL", 8 if self.s.is_overloaded else 32),
                 (runner, "time", clock),
                 (labels, "time", clock),

@@ -52,7 +52,7 @@ class Status:
         if avoidable[reason] >= _LEAST_GAIN * self.prompt_tokens:
             return ADVICE[reason]
         released = self.released_requests
-        if released.get(Release.MAX_HOLD, 0) * 2 > sum(released.values()):
+        if (released[Release.TURN] + released[Release.MAX_HOLD]) * 2 > sum(released.values()):
             return "it has more conversations than fit. Raise cpu_bytes_to_use, or add a replica"
         return "nothing. What it computes is new text, so more RAM or disk would not help"
 

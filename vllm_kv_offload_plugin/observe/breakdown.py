@@ -25,6 +25,7 @@ class Release(StrEnum):
 
     FITS = "fits"
     IDLE = "idle"
+    TURN = "turn"
     MAX_HOLD = "max_hold"
 
 

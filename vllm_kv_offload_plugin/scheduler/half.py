@@ -68,7 +68,7 @@ class SchedulerHalf:
                 pool,
                 ram,
                 movers.spills,
-                times.prefill_rate,
+                times,
                 observer.tally,
                 hold_s,
                 has_tiers,

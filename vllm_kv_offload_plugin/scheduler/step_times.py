@@ -54,7 +54,7 @@ class StepTimes:
             if self._unfitted >= _REFIT_STEPS:
                 self._unfitted, self.depth_cost = 0, self._fit()
 
-    def seconds_for(self, tokens: int, mean_depth: float) -> float | None:
+    def seconds_for(self, tokens: float, mean_depth: float) -> float | None:
         """To compute these tokens of a prompt. None until the engine has computed some."""
         if not self._samples:
             return self.prefill_rate.seconds_for(tokens)

@@ -6,6 +6,10 @@ that still fit. Each of their returns then costs a prefill, which takes some sha
 every conversation in progress. A request is held while those shares add up to more than one: its
 own second for each second that it waits. It is also held if it would push out what other waiting
 requests are about to hit, so that those go first.
+
+Nobody is held for much longer than it would wait without admission, when each conversation in
+progress would be computed anew in its turn. A fixed time would not do: with enough conversations,
+those that it lets in would take the whole GPU.
 """
 
 import math
@@ -15,7 +19,6 @@ from typing import Any
 
 import numpy as np
 
-from ...cache.forecast.costs import Rate
 from ...cache.forecast.pauses import Arrival
 from ...cache.ram import Ram
 from ...observe import metrics
@@ -25,8 +28,11 @@ from ...vllm.protocols import BlockPool
 from ..moving.spills import Spills
 from ..phases import WITH_BLOCKS
 from ..requests import Tracked
+from ..step_times import StepTimes
 
 _OWN_WAIT = 1.0
+# Without admission, the longest waits are about one round. The released still have to be computed.
+_ROUNDS_HELD = 0.75
 _OUTLOOK_S = 0.25
 # Memory is left for what conversations will add, over about as long as one goes on, up to a share.
 _GROWTH_S, _MOST_GROWTH = 300.0, 0.25
@@ -58,12 +64,12 @@ class Admission:
         pool: BlockPool,
         ram: Ram,
         spills: Spills,
-        prefill_rate: Rate,
+        times: StepTimes,
         tally: metrics.Tally,
         max_hold_s: float,
         has_tiers: bool,
     ) -> None:
-        self._pool, self._ram, self._prefill_rate, self._tally = pool, ram, prefill_rate, tally
+        self._pool, self._ram, self._times, self._tally = pool, ram, times, tally
         self._max_hold_s, self._has_priorities = max_hold_s, model.has_priorities
         self._size, self._chunk_blocks = model.layout.chunk_tokens, spills.chunk_blocks
         self._spills = spills
@@ -119,7 +125,7 @@ class Admission:
         if max(self._ram.pauses.size(self._point_chunks), self._ram.queue.chunks) + chunks <= free:
             return Release.FITS
         prices = self._current_prices()
-        seconds = self._prefill_rate.seconds_for(self._size) or 0.0
+        seconds = self._times.prefill_rate.seconds_for(self._size) or 0.0
         lost = self._recomputed / (self._recomputed + self._from_tiers)
         cost = prices.returns_lost(free, chunks) * seconds * lost
         is_costly = cost * (len(self._started) + prices.returning) > _OWN_WAIT
@@ -132,6 +138,8 @@ class Admission:
         ticket.cost = max(ticket.cost, cost)
         if self._ram.now - ticket.arrived_at >= self._max_hold_s:
             return Release.MAX_HOLD
+        if self._ram.now - ticket.arrived_at >= _ROUNDS_HELD * prices.round_s:
+            return Release.TURN
         is_idle = self._was_idle and not any(t.phase in WITH_BLOCKS for t in self._started)
         return Release.IDLE if is_idle else None
 
@@ -159,7 +167,8 @@ class Admission:
 
     def _current_prices(self) -> "_Prices":
         if self._prices is None or self._ram.now >= self._prices.made_at + _OUTLOOK_S:
-            self._prices = _Prices(self._ram, self._point_chunks)
+            lengths = [tracked.length for tracked in (*self._waiting, *self._started)]
+            self._prices = _Prices(self._ram, self._point_chunks, self._times, lengths)
         return self._prices
 
     def _is_entitled(self, ticket: _Ticket, chunks: float, prices: "_Prices") -> bool:
@@ -221,8 +230,13 @@ class Admission:
 class _Prices:
     """What it costs to take memory from the paused conversations, the least valuable first."""
 
-    def __init__(self, ram: Ram, point_chunks: float) -> None:
+    def __init__(self, ram: Ram, point_chunks: float, times: StepTimes, lengths: list[int]) -> None:
+        """`lengths` are the tokens of the requests that wait or run."""
         outlook = ram.pauses.outlook()
+        tokens = np.append(outlook.chunks * ram.layout.chunk_tokens, lengths)
+        due = tokens * np.append(outlook.chances, np.ones(len(lengths)))
+        self.round_s = times.seconds_for(due.sum(), due @ tokens / due.sum() / 2) or math.inf
+        """The time to compute each conversation in progress once."""
         self.made_at, self._fresh_rate = ram.now, outlook.fresh_rate
         self.awaited = ram.queue.cached_chunks()
         sizes = outlook.chunks + point_chunks
