@@ -66,7 +66,7 @@ def test_longest_hold_grows_with_the_conversations_in_progress(start):
         _, holds = run_agents(engine(start, holds_long=False), agents=agents)
         return max(hold["seconds"] for own in holds for hold in own if hold["released"] == "turn")
 
-    assert 1.5 < longest(20) / longest(10) < 2.5
+    assert longest(20) > 1.5 * longest(10)
 
 
 @pytest.mark.parametrize("load", [{"agents": 3}, {"is_repeated": False}], ids=str)

@@ -55,22 +55,27 @@ MUTANTS = {
         Cached.intact,
         "return count",
         "pass",
-        first_seed=15,
+        first_seed=24,
     ),
     "discarding a tail that was not stored whole": Mutant(
-        Tails.stored, "is_wanted and success", "is_wanted"
+        Tails.stored, "is_wanted and success", "is_wanted", first_seed=26
     ),
     "holding a load until its blocks are spilled": Mutant(
-        Swaps.allocated, "is_held=True", "is_held=False"
+        Swaps.allocated, "is_held=True", "is_held=False", first_seed=157
     ),
     "the longest hold": Mutant(
-        Admission._why_it_may_go, "return Release.MAX_HOLD", "pass", "held past its bound"
+        Admission._why_it_may_go,
+        "return Release.MAX_HOLD",
+        "pass",
+        "held past its bound",
+        first_seed=157,
     ),
     "releasing on an idle engine": Mutant(
         Admission._why_it_may_go,
         "if is_idle else",
         "if False else",
         "held while the engine is idle",
+        first_seed=73,
     ),
     "trading pins for watches": Mutant(
         DeviceBlocks.watch_owned, "self._watch(source)", "pass", "has left a pin"
@@ -96,7 +101,7 @@ MUTANTS = {
         Lookups._may_wait, "return self", "return True or self", "deferred past the deadline"
     ),
     "quarantine of device blocks": Mutant(
-        Transfers._quarantine, "withhold(targets)", "withhold(())"
+        Transfers._quarantine, "withhold(targets)", "withhold(())", first_seed=41
     ),
     "quarantine of RAM": Mutant(Transfers._quarantine, "for piece in pieces]", "for piece in ()]"),
     "discarding a failed store": Mutant(
@@ -124,19 +129,21 @@ MUTANTS = {
         record.is_intact, "return stored_size", "return True or stored_size"
     ),
     "verifying packs": Mutant(
-        Pack.intact_chunks, "checksum.digest() == stored(chunks)", "True", first_seed=389
+        Pack.intact_chunks, "checksum.digest() == stored(chunks)", "True", first_seed=712
     ),
     "comparing a pack's chunks with the request's": Mutant(Chains.link_at, "== own)", "!= -1)"),
     "writing only pieces that were copied whole": Mutant(
-        Transfers._filled, "transfer.writer and not is_good", "False"
+        Transfers._filled, "transfer.writer and not is_good", "False", first_seed=101
     ),
     "loading only verified pieces": Mutant(
-        Transfers._filled, "&= is_good", "&= is_good or transfer.to_device"
+        Transfers._filled, "&= is_good", "&= is_good or transfer.to_device", first_seed=366
     ),
     "keeping stuck slots in transit out of use": Mutant(
         Transfers._quarantine, "for piece in pieces]", "for piece in pieces if piece.slots._lease]"
     ),
-    "taking only what all ranks have read": Mutant(Fetch.verified, "min((d.", "max((d."),
+    "taking only what all ranks have read": Mutant(
+        Fetch.verified, "min((d.", "max((d.", first_seed=66
+    ),
     "a new fingerprint after a reset": Mutant(
         TierWorker.rename, "layouts_for(fingerprints)", "first_layouts()"
     ),
@@ -154,14 +161,14 @@ MUTANTS = {
         "end == proposed",
         "True",
         "a promised hit could not be loaded",
-        first_seed=150,
+        first_seed=460,
     ),
     "draining before sleep": Mutant(
         KVOffloadConnector.unregister_kv_caches,
         "self._worker.drain()",
         "pass",
         "read a sleeping cache",
-        first_seed=1027,
+        first_seed=983,
     ),
 }
 
