@@ -204,3 +204,35 @@ def test_device_and_queue_count(tmp_path, capsys, options, hits):
     main(["plan", str(trace), "--blocks", "40", "--policy", "lru", "--json", *options])
     (row,) = json.loads(capsys.readouterr().out)
     assert row["hit_ratio"] >= hits and bool(row["hit_ratio"]) == bool(hits)
+
+
+@pytest.fixture
+def advice(tmp_path, capsys):
+    def advice(*arguments):
+        (tmp_path / "trace").write_text(TEXT)
+        assert main(["plan", str(tmp_path / "trace"), "--token-bytes", "2KiB", *arguments]) == 0
+        return capsys.readouterr().out.rpartition("\n\n")[2]
+
+    return advice
+
+
+def test_it_recommends_the_least_ram_that_gets_the_hits_and_gives_its_config(advice):
+    said = advice("--ram", "8MiB,1GiB,2GiB", "--disk", "1GiB")
+    assert said.startswith("Use 1 GiB of RAM:")
+    assert "secondary_tiers" not in said
+    assert main(["check", said.split("'")[1]]) == 0
+
+
+def test_it_recommends_a_disk_that_adds_hits_and_warns_of_its_wear(advice):
+    said = advice("--ram", "16MiB", "--disk", "1GiB")
+    assert "16 MiB of RAM and 1 GiB of disk" in said and "max_write_bytes_per_day" in said
+
+
+def test_it_says_when_the_device_is_enough(advice):
+    assert advice("--ram", "1GiB", "--device-blocks", "5000").startswith("You don't need")
+
+
+def test_hours_saved_can_be_counted_by_hand(tmp_path, capsys):
+    (tmp_path / "trace").write_text("\n".join(line(hour * 3.6e6, [1, 2]) for hour in range(25)))
+    assert main(["plan", str(tmp_path / "trace"), "--blocks", "9", "--prefill-rate", "1"]) == 0
+    assert f"saves {24 * 1024 / 3600:.1f} hours" in capsys.readouterr().out

@@ -14,6 +14,7 @@ from ..errors import UsageError
 from ..planner.ask_vllm import Vllm
 from ..planner.models import sizes_of
 from ..planner.optimum import Optimum
+from ..planner.recommend import recommend
 from ..planner.replay import Replay
 from ..planner.trace import TIME_UNITS, Trace, read_trace
 from ..sizes import format_size
@@ -67,6 +68,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=DEFAULT_STEP_TOKENS,
         help=f"with --device-blocks: as for vLLM; default: {DEFAULT_STEP_TOKENS}",
     )
+    add("--prefill-rate", type=typed(positive), help="tokens a second, to give the hours saved")
     add("--no-spill", action="store_true", help='as with the setting "spill": false')
     add("--policy", default="hazard", help="hazard (default), lru, arc, or one of your own")
     add("--policy-module", help="the module that defines --policy")
@@ -101,8 +103,17 @@ def run(options: argparse.Namespace) -> None:
     for doubt in filter(None, [*trace.doubts(), _doubt_about_chunks(sizes, trace)]):
         print(f"Warning: {doubt}", file=sys.stderr)
     in_blocks = (sizes or KVSizes.by_hand(1, 0, 1)).in_chunks_of(trace.block_tokens)
-    rows = _rows(options, trace, in_blocks, has_bytes=sizes is not None)
-    print(json.dumps(rows, indent=2) if options.json else _table(options, trace, sizes, rows))
+    step_tokens = options.max_num_batched_tokens
+    replay = Replay(trace, in_blocks, options.device_blocks, options.queue, step_tokens)
+    rows = _rows(options, replay, trace, in_blocks, has_bytes=sizes is not None)
+    if options.json:
+        print(json.dumps(rows, indent=2))
+    else:
+        print(_table(options, trace, sizes, rows), end="\n\n")
+        alone = replay.device_hits() / trace.prompt_blocks
+        print(*recommend(rows, alone, trace, options.disk, options.prefill_rate), sep="\n")
+        if not options.device_blocks:
+            print("This leaves out vLLM's own cache. Give its size as --device-blocks.")
     if options.plot:
         from .plot import draw
 
@@ -135,14 +146,11 @@ def _doubt_about_chunks(sizes: KVSizes | None, trace: Trace) -> str | None:
 
 
 def _rows(
-    options: argparse.Namespace, trace: Trace, sizes: KVSizes, has_bytes: bool
+    options: argparse.Namespace, replay: Replay, trace: Trace, sizes: KVSizes, has_bytes: bool
 ) -> list[dict[str, Any]]:
     block_bytes, total = _block_bytes(sizes), trace.prompt_blocks
     defaults = sorted({max(round(share * trace.unique_blocks), 1) for share in _DEFAULT_SHARES})
     pools = options.ram or [blocks * block_bytes for blocks in options.blocks or defaults]
-    replay = Replay(
-        trace, sizes, options.device_blocks, options.queue, options.max_num_batched_tokens
-    )
     lru = {
         "eviction_policy": "lru",
         "cache_policy_module_path": None,

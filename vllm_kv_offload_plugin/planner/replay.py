@@ -67,6 +67,11 @@ class Replay:
             logger.disabled = False
         return Result(engine.hit_tokens // layout.chunk_tokens, workers.stored_bytes)
 
+    def device_hits(self) -> int:
+        """The blocks that hit in vLLM's own cache, with nothing behind it."""
+        settings = {"eviction_policy": "lru", "spill": False, "access_mode": "read"}
+        return self.run(1, settings, 0, lambda: None).hit_blocks if self._has_cache else 0
+
     def _serve(self, engine: Engine, tick: Callable[[], object]) -> None:
         """So many later requests wait while one runs. Each takes until the next arrival."""
         requests, size = self._trace.requests, self._trace.block_tokens
