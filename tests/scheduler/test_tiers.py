@@ -374,3 +374,12 @@ def test_damage_that_a_probe_finds_is_a_fault_and_no_new_prompt(start):
     world.stores[0].update(dict.fromkeys(world.stores[0], b"damaged"))
     assert from_tiers(world, ask(50)) == 0
     assert world.total("missed_tokens/tier_fault") == 48
+
+
+def test_write_outlasts_a_step_that_is_longer_than_its_deadline(start):
+    world = start("full", tiers=[{}], async_scheduling=True, settings={"tier_min_tokens": 99})
+    world.submit("slow", ask(50, output_tokens=3))
+    world.step()
+    world.timeline.pass_time(2 * world.halves[0]._settings.transfer_timeout_s)
+    world.drain()
+    assert not world.total("tiering_stores_dropped/1:SimulatedTier")

@@ -204,10 +204,12 @@ class Transfers:
             (stretch, source), slots = transfer.waiting[0], None
             group = stretch.group.index
             cached = cached_start(ram.layout, stretch, answers[group])
-            if cached and frames[0] <= most_cached:
+            if cached is None:  # That store has a deadline of its own, and a step may be long.
+                transfer.deadline = self._deadline()
+            elif cached and frames[0] <= most_cached:
                 slots = ram.slots.to_read(keys, group, cached, context, Purpose.TIER_WRITE)
                 is_lost = slots is None
-            elif cached is not None and not cached:
+            elif not cached:
                 blocks = self._next_in_transit(transfer, transfer.writer.tier, share)
                 intact = self.blocks.intact(source, stretch.part(blocks).on_device) if source else 0
                 is_lost = intact < len(blocks) or not share
