@@ -99,7 +99,17 @@ def _read_back(world, rng):
     for number, script in enumerate(list(world.scripts.values())):
         said = script.tokens[: script.prompt_length + rng.choice([0, script.output_tokens])]
         world.submit(f"again {number}", Script(said, 1, script.identity), max_offload_tokens=0)
+    world.run_until(lambda: _abort_impatient(world) or not world.has_work)
     finish(world)
+
+
+def _abort_impatient(world):
+    """Holds are too rare and short for the random aborts."""
+    for request in list(world.scheduler.requests.values()) if world.s.is_overloaded else ():
+        is_impatient = request.num_prompt_tokens % 5 == 0 and not request.is_finished()
+        if is_impatient and state_of(world, request) == "held":
+            world.reached["abort while held"] += 1
+            world.abort(request.request_id)
 
 
 def _run_training(world, rng):
@@ -205,12 +215,7 @@ def _disturb(world, rng):
         state = rng.choice(sorted(by_state))
         world.reached[f"abort while {state}"] += 1
         world.abort(by_state[state].request_id)
-    # Holds are too rare and short for the draw above.
-    for request in live if world.s.is_overloaded else ():
-        is_impatient = request.num_prompt_tokens % 5 == 0 and not request.is_finished()
-        if is_impatient and state_of(world, request) == "held":
-            world.reached["abort while held"] += 1
-            world.abort(request.request_id)
+    _abort_impatient(world)
     if world.s.tiers and rng.random() < rates.get("damage", 0):
         damage(rng, rng.choice(world.stores))
     if world.s.tiers and not live and rng.random() < rates.get("empty RAM", 0):
