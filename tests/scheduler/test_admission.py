@@ -10,16 +10,11 @@ from ..simulation.scripts import text
 PROMPT, TURNS, PAUSE_S = 120, 12, 0.05
 
 
-def engine(start, **settings):
+def engine(start, settings=None, **options):
     """The device and RAM hold about five conversations."""
-    options = {
-        name: settings.pop(name)
-        for name in ("priority", "tiers", "wide_transit", "holds_long")
-        if name in settings
-    }
-    settings = {"max_hold_s": 100, "allow_explain": True, "lookup_timeout_s": 1} | settings
-    sizes = {"device_blocks": 50, "host_tokens": 400, "batch_tokens": 16}
+    settings = {"max_hold_s": 100, "allow_explain": True, "lookup_timeout_s": 1} | (settings or {})
     options = {"is_overloaded": True, "holds_long": True} | options
+    sizes = {"device_blocks": 50, "host_tokens": 400, "batch_tokens": 16}
     return start("full", settings=settings, **sizes, **options)
 
 
@@ -45,7 +40,7 @@ def run_agents(world, params_of=lambda agent: {}, agents=10, is_repeated=True):
 
 
 def test_overloaded_engine_finishes_sooner_and_says_who_was_held(start):
-    without, no_holds = run_agents(engine(start, max_hold_s=0))
+    without, no_holds = run_agents(engine(start, {"max_hold_s": 0}))
     world = engine(start)
     seconds, holds = run_agents(world)
     assert seconds < 0.8 * without and not any(no_holds)
@@ -57,7 +52,9 @@ def test_overloaded_engine_finishes_sooner_and_says_who_was_held(start):
 
 
 def test_no_request_is_held_past_the_longest_hold(start):
-    _, holds = run_agents(engine(start, max_hold_s=1.5))  # The simulator checks each lookup too.
+    _, holds = run_agents(
+        engine(start, {"max_hold_s": 1.5})
+    )  # The simulator checks each lookup too.
     assert "max_hold" in {hold["released"] for own in holds for hold in own}
 
 
@@ -76,7 +73,7 @@ def test_nobody_is_held_where_that_would_save_no_work(start, load):
 
 def test_nobody_is_held_while_a_tier_brings_conversations_back(start, monkeypatch):
     world = engine(
-        start, tiers=[{}], wide_transit=True, load_or_recompute=False, transfer_timeout_s=9
+        start, {"load_or_recompute": False, "transfer_timeout_s": 9}, tiers=[{}], wide_transit=True
     )
     monkeypatch.setattr(admission, "_OWN_WAIT", 0.01)
     assert not any(run_agents(world)[1])
@@ -107,5 +104,16 @@ def computed_for_a_batch(world, documents=14, questions=4):
 
 
 def test_batch_computes_each_document_about_once(start):
-    assert computed_for_a_batch(engine(start, max_hold_s=0)) > 2 * PROMPT
+    assert computed_for_a_batch(engine(start, {"max_hold_s": 0})) > 2 * PROMPT
     assert computed_for_a_batch(engine(start)) < 1.1 * (PROMPT + 4 * 5)
+
+
+def test_batch_is_not_held_for_requests_that_hit_little_themselves(start):
+    world, users = engine(start, is_overloaded=False), range(20)
+    for user in users:
+        world.submit(f"first {user}", Script(text(17, user), 1))
+        world.drain()
+    for user in users:
+        world.submit(str(user), Script(text(17, user)[:16] + text(60, f"new {user}"), 9))
+    world.drain()
+    assert world.total("hit_tokens/0:primary") and not world.total("hold_seconds")

@@ -39,13 +39,13 @@ class Queue:
         return self._index.awaited_chunks
 
     def cached_chunks(self) -> int:
-        """What RAM and the device keep for the waiting requests, beside what is running."""
-        runs: set[Run] = set()
-        for _, run in self._waiting.values():
-            while run.parent and not run.running and run not in runs:
-                runs.add(run)
-                run = run.parent
-        return sum(run.length if run.unspilled else run.resident for run in runs)
+        """What is kept, beside the running requests, for those that will mostly hit."""
+        kept: dict[Run, int] = {}
+        for _, tip in self._waiting.values():
+            own = {r: r.length if r.unspilled or r.running else r.resident for r in tip.path()}
+            if 2 * sum(own.values()) >= tip.end:
+                kept |= own
+        return sum(chunks for run, chunks in kept.items() if not run.running)
 
     def leave(self, context: ReqContext) -> None:
         if context not in self._waiting:
