@@ -116,7 +116,7 @@ def test_spill_keeps_to_the_requests_own_limit(start):
 @pytest.mark.parametrize("groups", [("full",), ("window", "full"), ("mamba", "full")], ids=str)
 @pytest.mark.parametrize("policy", ["lru", "arc", "hazard"])
 def test_ram_keeps_what_the_queue_needs_the_nearest_first(start, groups, policy):
-    settings = {"eviction_policy": policy, "spill": False}
+    settings = {"eviction_policy": policy, "spill": False, "max_hold_s": 0}
     world = start(*groups, max_running=1, host_tokens=140, device_blocks=40, settings=settings)
     world.serve(ask(33, "early"))
     assert world.reset()

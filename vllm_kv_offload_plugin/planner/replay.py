@@ -118,6 +118,7 @@ def _model_of(layout: KVLayout, max_tokens: int) -> Model:
         hash_tokens=layout.chunk_tokens,
         max_tokens=max_tokens,
         prompt_state_tokens=0,
+        resumes_inside_blocks=False,
         has_tails=False,
         prompt_only=False,
         has_gaps=False,

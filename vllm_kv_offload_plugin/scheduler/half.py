@@ -21,6 +21,7 @@ from .naming.fingerprints import Fingerprints
 from .observer import KvEvents, Observer
 from .phases import WITH_BLOCKS, Phase
 from .queue.admission import Admission
+from .queue.loaders import Loaders
 from .queue.waiting import Waiting
 from .requests import Tracked
 from .tenants import tenants_by_salt
@@ -73,7 +74,8 @@ class SchedulerHalf:
                 hold_s,
                 has_tiers,
             )
-        self._waiting = Waiting(ram, linked, movers, admission, observer, settings)
+        loaders = Loaders(model, pool)
+        self._waiting = Waiting(ram, linked, movers, admission, loaders, observer, settings)
         self._withdrawn = WithdrawnSteps(model, pool) if model.has_priorities else None
         self._fingerprints = Fingerprints(
             device,
@@ -168,7 +170,6 @@ class SchedulerHalf:
         for new in step.scheduled_new_reqs:
             tracked = self._requests[new.req_id]
             tracked.enter(Phase.RUNNING)
-            self._movers.stops_loading(tracked)
             self._observer.ran(tracked, new.num_computed_tokens)
         self._movers.plan_step(step, self._requests)
         self._times.planned(step, self._requests, now)

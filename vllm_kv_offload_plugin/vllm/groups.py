@@ -65,6 +65,10 @@ def describe_model(
         kv_cache_config.hash_block_size,
         vllm_config.model_config.max_model_len,
         finest_stop if _has_mamba(groups) else 0,
+        any(
+            g.kind is Kind.MAMBA and g.block_tokens > kv_cache_config.cache_hit_alignment_tokens
+            for g in groups
+        ),
         _has_tails(kv_cache_config, groups, chunk_tokens),
         settings.offload_prompt_only or has_gap,
         has_gap,

@@ -20,6 +20,8 @@ class Model:
     """Of one request."""
     prompt_state_tokens: int
     """vLLM keeps a Mamba state at a prompt's last multiple of this, unasked. 0 without Mamba."""
+    resumes_inside_blocks: bool
+    """Whether vLLM does, as with `prefix_match_unit`."""
     has_tails: bool
     """Whether a request can resume inside a chunk, from a Mamba state and attention KV alone."""
     prompt_only: bool

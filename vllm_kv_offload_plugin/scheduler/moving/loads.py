@@ -105,8 +105,6 @@ class Loads:
             # Others with the same prefix may wait for this load, and then hit on the device.
             key = self._first_keys[owner.context] = owner.keys[hit.start // size]
             self._loaders.setdefault(key, owner.context)
-        if self.tails:
-            self.tails.loaders.add(tracked)
         if fetch:
             self._stream(tracked, targets, fetch)
         else:

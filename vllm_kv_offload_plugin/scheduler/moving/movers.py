@@ -33,12 +33,7 @@ class Movers:
         backups = Backups(ram, Stretches(model, device), transfers, writers) if writers else None
         self.stores = Stores(model, device, ram, transfers, spills, backups)
 
-    def stops_loading(self, tracked: Tracked) -> None:
-        if self.loads.tails:
-            self.loads.tails.loaders.discard(tracked)
-
     def lost_blocks(self, tracked: Tracked) -> None:
-        self.stops_loading(tracked)
         self.stores.end(tracked)
         self.loads.forget(tracked.context)
         self.transfers.unpin(tracked.context)

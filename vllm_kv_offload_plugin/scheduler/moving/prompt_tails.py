@@ -10,34 +10,12 @@ from ..requests import Tracked
 from .transfer import Piece, Then
 from .transfers import Transfers
 
-# In each group: a copy of the loaded block, the next block, and a checkpoint.
-_SPARE_BLOCKS = 3
-
 
 class PromptTails:
     def __init__(self, model: Model, device: DeviceCache, ram: Ram, transfers: Transfers) -> None:
         self._device, self._ram, self._transfers = device, ram, transfers
         self._size, self._unit = model.layout.chunk_tokens, model.hash_tokens
         self._groups = list(zip(model.layout.groups, model.vllm_group_ids, strict=True))
-        self.loaders: set[Tracked] = set()
-        """Requests that hold blocks for a load, and have not run since."""
-
-    def leaves_blocks(self, tracked: Tracked) -> bool:
-        """Whether all loaders could still run if this request loaded too.
-
-        vLLM can't preempt them, and reserves nothing for the copy of a partly filled block. So
-        they could fill the device, and all wait for ever.
-        """
-        if not self.loaders:
-            return True
-        requests = [each.request for each in self.loaders]
-        lacking = [tracked.length, *(r.num_tokens - r.num_computed_tokens for r in requests)]
-        needed = sum(
-            _SPARE_BLOCKS + (0 if group.is_sparse else tokens // group.block_tokens)
-            for tokens in lacking
-            for group, _ in self._groups
-        )
-        return needed <= self._device.block_pool.get_num_free_blocks()
 
     def _key(self, tracked: Tracked, tokens: int) -> bytes:
         return tracked.hashes()[tokens // self._unit - 1]

@@ -10,6 +10,7 @@ from ..moving.movers import Movers
 from ..phases import Phase
 from ..requests import Tracked
 from .admission import Admission
+from .loaders import Loaders
 from .starvation import Starvation
 
 
@@ -35,16 +36,12 @@ class Lookups:
         prefetches: Prefetches,
         starvation: Starvation,
         admission: Admission | None,
+        loaders: Loaders,
         timeout_s: float,
     ) -> None:
-        self._ram, self._loads, self._spills, self._prefetches = (
-            ram,
-            movers.loads,
-            movers.spills,
-            prefetches,
-        )
+        self._ram, self._loads, self._spills = ram, movers.loads, movers.spills
         self._tails, self._starvation, self._timeout_s = movers.loads.tails, starvation, timeout_s
-        self._admission = admission
+        self._prefetches, self._admission, self._loaders = prefetches, admission, loaders
         self._latest: dict[Tracked, Lookup] = {}
 
     def peek(self, tracked: Tracked) -> bool:
@@ -68,7 +65,7 @@ class Lookups:
             return 0, False
         if self._starvation.load_never_fits(tracked, self._ram.now):
             return 0, False
-        if self._tails and not self._tails.leaves_blocks(tracked):
+        if not self._loaders.may_join(tracked):
             return 0, False
         hit = range(device_tokens, device_tokens + tokens)
         return tokens, self._loads.offer(tracked, hit, self._latest[tracked].is_streamed)

@@ -10,6 +10,7 @@ from ..moving.movers import Movers
 from ..observer import Observer
 from ..requests import Tracked
 from .admission import Admission
+from .loaders import Loaders
 from .lookups import Lookups
 from .starvation import Starvation
 from .tiers import Tiers
@@ -22,16 +23,17 @@ class Waiting:
         tiers: Tiers,
         movers: Movers,
         admission: Admission | None,
+        loaders: Loaders,
         observer: Observer,
         settings: Settings,
     ) -> None:
         self._ram, self.tiers, self._admission, self._observer = ram, tiers, admission, observer
-        timeout_s = settings.lookup_timeout_s
+        self._loaders, timeout_s = loaders, settings.lookup_timeout_s
         self._starvation = Starvation(
             movers.transfers.blocks, timeout_s, settings.transfer_timeout_s
         )
         self.lookups = Lookups(
-            ram, movers, tiers.prefetches, self._starvation, admission, timeout_s
+            ram, movers, tiers.prefetches, self._starvation, admission, loaders, timeout_s
         )
 
     def arrived(self, tracked: Tracked) -> None:
@@ -53,6 +55,7 @@ class Waiting:
     def allocated(self, tracked: Tracked, load_tokens: int) -> tuple[range, Fetch | None]:
         """The tokens to load, and the reads for them if they come straight from the tiers."""
         self._starvation.allocated(tracked)
+        self._loaders.allocated(tracked)
         lookup, prefetches = self.lookups.take(tracked), self.tiers.prefetches
         hit = range(lookup.device_tokens, lookup.device_tokens + load_tokens)
         if lookup.deferred_since is not None:
@@ -78,4 +81,5 @@ class Waiting:
             self._admission.finished(tracked)
         self.lookups.take(tracked)
         self._starvation.finished(tracked)
+        self._loaders.finished(tracked)
         self.tiers.finished(tracked, stored_chunks)
