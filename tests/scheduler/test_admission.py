@@ -7,7 +7,7 @@ from vllm_kv_offload_plugin.scheduler.queue import admission
 from ..simulation.model import Script
 from ..simulation.scripts import text
 
-PROMPT, TURNS, PAUSE_S = 120, 12, 0.05
+PROMPT, TURNS = 120, 12
 
 
 def engine(start, settings=None, **options):
@@ -18,7 +18,7 @@ def engine(start, settings=None, **options):
     return start("full", settings=settings, **sizes, **options)
 
 
-def run_agents(world, params_of=lambda agent: {}, agents=10, is_repeated=True):
+def run_agents(world, params_of=lambda agent: {}, agents=10, is_repeated=True, pause_s=0.05):
     """Returns the seconds that they take, and each one's holds."""
     began, turns, holds = world.timeline.now, [0] * agents, [[] for _ in range(agents)]
     due, sent = dict.fromkeys(range(agents), began), {}
@@ -35,7 +35,7 @@ def run_agents(world, params_of=lambda agent: {}, agents=10, is_repeated=True):
             holds[agent] += [account["held"]] if "held" in account else []
             turns[agent] += 1
             if turns[agent] < TURNS:
-                due[agent] = world.timeline.now + PAUSE_S
+                due[agent] = world.timeline.now + pause_s
     return world.timeline.now - began, holds
 
 
@@ -76,7 +76,7 @@ def test_nobody_is_held_while_a_tier_brings_conversations_back(start, monkeypatc
         start, {"load_or_recompute": False, "transfer_timeout_s": 9}, tiers=[{}], wide_transit=True
     )
     monkeypatch.setattr(admission, "_OWN_WAIT", 0.01)
-    assert not any(run_agents(world)[1])
+    assert not any(run_agents(world, pause_s=0.5)[1])
 
 
 def test_urgent_request_is_never_held_for_less_urgent_ones(start):

@@ -383,3 +383,15 @@ def test_write_outlasts_a_step_that_is_longer_than_its_deadline(start):
     world.timeline.pass_time(2 * world.halves[0]._settings.transfer_timeout_s)
     world.drain()
     assert not world.total("tiering_stores_dropped/1:SimulatedTier")
+
+
+def test_what_ram_loses_while_a_request_waits_comes_from_the_tier(start):
+    settings = {"eviction_policy": "lru", "spill": False, "max_hold_s": 0}
+    world = start("full", tiers=[{}], host_tokens=80, max_running=1, settings=settings)
+    world.serve(ask(49, "far"))
+    assert world.reset(connector=False, new_weights=False)
+    for name in ("near", "near again"):
+        world.submit(name, ask(65, "near"))
+    far = world.submit("far", ask(49, "far"))
+    world.drain()
+    assert world.hits[far] == 48 and world.total("hit_tokens/1:SimulatedTier")

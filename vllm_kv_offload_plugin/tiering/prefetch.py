@@ -154,6 +154,17 @@ class Prefetches:
             return self._is_worth_a_wait(prefetch, device_tokens)
         return prefetch in self._awaiting_frames
 
+    def asks_again(self, context: ReqContext, hit_tokens: int) -> bool:
+        """The tiers were not asked for what RAM had then, and a long queue may have evicted it."""
+        prefetch = self._all.get(context)
+        if prefetch is None or hit_tokens >= prefetch.in_ram * self._layout.chunk_tokens:
+            return False
+        is_served = prefetch.held_frames or prefetch.is_streamed
+        if is_served or self._in_ram(prefetch)[0] >= prefetch.in_ram:
+            return False
+        self._probe(prefetch)
+        return self.is_undecided(context, hit_tokens)
+
     def _is_worth_a_wait(self, prefetch: _Prefetch, device_tokens: int) -> bool:
         """A probe takes a step at least, in which a few tokens could be computed instead."""
         size = self._layout.chunk_tokens

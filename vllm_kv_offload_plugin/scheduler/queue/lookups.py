@@ -80,6 +80,9 @@ class Lookups:
         ready, expected = self._hits(tracked, device_tokens)
         if self._spills.bring(tracked, expected, tracked.loadable_tokens(device_tokens)):
             ready, expected = self._hits(tracked, device_tokens)
+        if self._prefetches.asks_again(tracked.context, expected) and self._may_wait(lookup):
+            tracked.enter(Phase.PROBING)
+            return None
         streamable = self._prefetches.streamable_tokens(tracked.context)
         lookup.is_streamed = streamable > expected
         if lookup.is_streamed:
