@@ -101,8 +101,9 @@ def test_every_alert_reads_real_series_and_only_damage_fires_one(seen):
     before = set(seen.kv.rglob("*.kv"))
     seen.served.ask(tokens)
     seen.served.wipe_device()
-    pack = max(set(seen.kv.rglob("*.kv")) - before, key=lambda file: file.stat().st_size)
-    pack.write_bytes(b"damaged")
+    for file in set(seen.kv.rglob("*.kv")) - before:
+        if file.stat().st_size >= BLOCK_BYTES:
+            file.write_bytes(b"damaged")
     seen.served.post("/reset_prefix_cache?reset_external=true")
     told = seen.served.complete(tokens, explain=True)["kv_transfer_params"]["explain"]
     assert told["missed_tokens"] == {"tier_fault": 96, "last_chunk": 4}
