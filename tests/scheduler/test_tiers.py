@@ -295,7 +295,7 @@ def test_clean_shutdown_flushes_queued_writes_within_a_deadline(start):
 
 def test_a_read_that_ends_late_lands_in_no_other_prompts_frames(start):
     settings = {"eviction_policy": "lru", "lookup_timeout_s": LOOKUP_TIMEOUT_S}
-    world = start("full", host_tokens=248, tiers=[{}], settings=settings)
+    world = start("full", host_tokens=320, tiers=[{}], settings=settings)
     world.serve(ask(81))
     world.fates["read"].append("never")
     assert from_tiers(world, ask(81)) == 0

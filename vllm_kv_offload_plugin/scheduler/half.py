@@ -48,7 +48,7 @@ class SchedulerHalf:
         events = KvEvents(model, settings, pool)
         traits = setup.traits_of(tiers, model, handshakes[0].stored_chunk_bytes)
         self._ram = ram = setup.open_ram(
-            spec, plan, traits, events.source, device_chunks(model, device)
+            spec, plan, traits, events.source, pool.num_gpu_blocks, device_chunks(model, device)
         )
         ram.now = clock()
         self._observer = observer = Observer(ram, events, plan, settings, trace_path)

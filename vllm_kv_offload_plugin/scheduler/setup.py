@@ -53,16 +53,20 @@ def open_ram(
     plan: PoolPlan,
     tiers: Sequence[TierTraits],
     events: Events | None,
+    device_blocks: int,
     device_chunks: int,
 ) -> Ram:
     settings, frame_bytes = spec.settings, sum(plan.frame_bytes)
     announcer = events and Announcer(events, "CPU")
+    in_transit = transit_frames(
+        spec.layout, plan.block_frames, plan.frame_count, device_blocks, tiers
+    )
     cache = HostCache(
         spec.layout,
         plan.block_frames,
         plan.frame_count,
         find_policy(settings.eviction_policy, settings.cache_policy_module_path),
-        transit_frames=transit_frames(spec.layout, plan.block_frames, plan.frame_count, tiers),
+        transit_frames=in_transit,
         store_threshold=settings.store_threshold,
         history_chunks=settings.max_tracker_size,
         quotas={name: size // frame_bytes for name, size in settings.tenant_quotas.items()},

@@ -7,19 +7,27 @@ from ..cache.host_cache import frames_to_resume
 from .link import TierTraits
 from .request import Stretch
 
-# This much costs about half a point of hits, and mostly carries a step of prefill or more.
+# Of the pool, or of the device if that is larger: its prefill is what must be carried. This much
+# costs about half a point of hits, and mostly carries a step of prefill or more.
 _SHARE = 1 / 32
+_LARGEST_SHARE_OF_POOL = 1 / 4
 
 
 def transit_frames(
-    layout: KVLayout, block_frames: Sequence[int], total: int, tiers: Sequence[TierTraits]
+    layout: KVLayout,
+    block_frames: Sequence[int],
+    total: int,
+    device_blocks: int,
+    tiers: Sequence[TierTraits],
 ) -> int:
     """At least a record for each tier. 0 if the pool is too small to spare that."""
     records = [
         max(_record_blocks(layout, g, tier) * block_frames[g.index] for g in layout.groups)
         for tier in tiers
     ]
-    frames = max(int(total * _SHARE), len(tiers) * max(records)) if tiers else 0
+    on_device = device_blocks * sum(block_frames) / len(block_frames)
+    wanted = min(max(total, on_device) * _SHARE, total * _LARGEST_SHARE_OF_POOL)
+    frames = max(int(wanted), len(tiers) * max(records)) if tiers else 0
     return frames if total - frames >= max(frames, frames_to_resume(layout, block_frames, 1)) else 0
 
 
