@@ -258,7 +258,9 @@ class World:
                 since = self._waiting_since.setdefault(request, self.timeline.now)
                 waited = self.timeline.now - since
                 deadline = self.s.settings.get("lookup_timeout_s", LOOKUP_TIMEOUT_S)
-                assert self.s.multi or waited <= deadline, "deferred past the deadline"
+                # A hit inside a block also waits for the step that computes it.
+                has_other_cause = self.s.multi or self.s.match_unit
+                assert has_other_cause or waited <= deadline, "deferred past the deadline"
             return answer
 
         def note_hit(request, blocks, tokens):
