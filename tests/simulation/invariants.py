@@ -50,7 +50,7 @@ def check_hold(world, request):
     phases = [half._requests[request.request_id].phase for half in world.halves]
     if Phase.HELD not in phases:
         return False
-    if world.s.multi or world.s.match_unit or world.quarantined_blocks or world._is_checking:
+    if world.s.multi or world.quarantined_blocks or world._is_checking:
         return True  # It may have been deferred for another reason.
     waited = world.timeline.now - request.arrival_time
     assert waited <= world.halves[0]._settings.max_hold_s, "held past its bound"

@@ -251,16 +251,18 @@ class World:
             self._is_async = answer[1]
             hit = device_tokens + (answer[0] or 0)
             assert hit < request.num_tokens, "the last token was promised"
-            is_held = answer[0] is None and invariants.check_hold(self, request)
-            if answer[0] is not None or is_held or self.quarantined_blocks or self._is_checking:
+            has_no_deadline = (
+                answer[0] is not None
+                or self._awaits_partial_hit(request, device_tokens)
+                or invariants.check_hold(self, request)
+            )
+            if has_no_deadline or self.quarantined_blocks or self._is_checking:
                 self._waiting_since.pop(request, None)
             else:
                 since = self._waiting_since.setdefault(request, self.timeline.now)
                 waited = self.timeline.now - since
                 deadline = self.s.settings.get("lookup_timeout_s", LOOKUP_TIMEOUT_S)
-                # A hit inside a block also waits for the step that computes it.
-                has_other_cause = self.s.multi or self.s.match_unit
-                assert has_other_cause or waited <= deadline, "deferred past the deadline"
+                assert self.s.multi or waited <= deadline, "deferred past the deadline"
             return answer
 
         def note_hit(request, blocks, tokens):
@@ -273,6 +275,12 @@ class World:
         self.pool.get_new_blocks = note_blocks
         connector.get_num_new_matched_tokens = note_wait
         connector.update_state_after_alloc = note_hit
+
+    def _awaits_partial_hit(self, request, device_tokens):
+        return any(
+            half._waiting._partial_hits.must_wait(half._requests[request.request_id], device_tokens)
+            for half in self.halves
+        )
 
     @property
     def _is_checking(self):

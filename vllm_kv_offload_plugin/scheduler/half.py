@@ -22,7 +22,7 @@ from .observer import KvEvents, Observer
 from .phases import WITH_BLOCKS, Phase
 from .queue.admission import Admission
 from .queue.loaders import Loaders
-from .queue.partial_hits import is_computed_in_this_step
+from .queue.partial_hits import PartialHits
 from .queue.waiting import Waiting
 from .requests import Tracked
 from .tenants import tenants_by_salt
@@ -75,8 +75,8 @@ class SchedulerHalf:
                 hold_s,
                 has_tiers,
             )
-        loaders = Loaders(model, pool)
-        self._waiting = Waiting(ram, linked, movers, admission, loaders, observer, settings)
+        guards = Loaders(model, pool), PartialHits(model, device)
+        self._waiting = Waiting(ram, linked, movers, admission, *guards, observer, settings)
         self._withdrawn = WithdrawnSteps(model, pool) if model.has_priorities else None
         self._fingerprints = Fingerprints(
             device,
@@ -131,10 +131,6 @@ class SchedulerHalf:
         # A failed load, or a reset of running requests, takes its blocks without another notice.
         self._preempted(tracked)
         if self._fingerprints.must_wait(tracked, self._ram.now):
-            return None, False
-        if self._model.resumes_inside_blocks and is_computed_in_this_step(
-            self._model, self._device, tracked, device_tokens, self._requests.values()
-        ):
             return None, False
         tokens, must_wait = self._waiting.lookups.answer(tracked, device_tokens)
         if tokens is not None:

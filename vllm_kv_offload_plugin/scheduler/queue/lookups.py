@@ -11,6 +11,7 @@ from ..phases import Phase
 from ..requests import Tracked
 from .admission import Admission
 from .loaders import Loaders
+from .partial_hits import PartialHits
 from .starvation import Starvation
 
 
@@ -37,11 +38,13 @@ class Lookups:
         starvation: Starvation,
         admission: Admission | None,
         loaders: Loaders,
+        partial_hits: PartialHits,
         timeout_s: float,
     ) -> None:
         self._ram, self._loads, self._spills = ram, movers.loads, movers.spills
         self._tails, self._starvation, self._timeout_s = movers.loads.tails, starvation, timeout_s
         self._prefetches, self._admission, self._loaders = prefetches, admission, loaders
+        self._partial_hits = partial_hits
         self._latest: dict[Tracked, Lookup] = {}
 
     def peek(self, tracked: Tracked) -> bool:
@@ -51,6 +54,8 @@ class Lookups:
 
     def answer(self, tracked: Tracked, device_tokens: int) -> tuple[int | None, bool]:
         """The tokens to load, or None to be asked again, and whether it must wait for them."""
+        if self._partial_hits.must_wait(tracked, device_tokens):
+            return None, False
         self._loads.before_lookup(tracked)
         if self._starvation.steps_aside(tracked, self._ram.now):
             return None, False

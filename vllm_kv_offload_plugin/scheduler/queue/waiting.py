@@ -12,6 +12,7 @@ from ..requests import Tracked
 from .admission import Admission
 from .loaders import Loaders
 from .lookups import Lookups
+from .partial_hits import PartialHits
 from .starvation import Starvation
 from .tiers import Tiers
 
@@ -24,16 +25,25 @@ class Waiting:
         movers: Movers,
         admission: Admission | None,
         loaders: Loaders,
+        partial_hits: PartialHits,
         observer: Observer,
         settings: Settings,
     ) -> None:
         self._ram, self.tiers, self._admission, self._observer = ram, tiers, admission, observer
-        self._loaders, timeout_s = loaders, settings.lookup_timeout_s
+        self._loaders, self._partial_hits = loaders, partial_hits
+        timeout_s = settings.lookup_timeout_s
         self._starvation = Starvation(
             movers.transfers.blocks, timeout_s, settings.transfer_timeout_s
         )
         self.lookups = Lookups(
-            ram, movers, tiers.prefetches, self._starvation, admission, loaders, timeout_s
+            ram,
+            movers,
+            tiers.prefetches,
+            self._starvation,
+            admission,
+            loaders,
+            partial_hits,
+            timeout_s,
         )
 
     def arrived(self, tracked: Tracked) -> None:
@@ -56,6 +66,7 @@ class Waiting:
         """The tokens to load, and the reads for them if they come straight from the tiers."""
         self._starvation.allocated(tracked)
         self._loaders.allocated(tracked)
+        self._partial_hits.allocated(tracked)
         lookup, prefetches = self.lookups.take(tracked), self.tiers.prefetches
         hit = range(lookup.device_tokens, lookup.device_tokens + load_tokens)
         if lookup.deferred_since is not None:
@@ -82,4 +93,5 @@ class Waiting:
         self.lookups.take(tracked)
         self._starvation.finished(tracked)
         self._loaders.finished(tracked)
+        self._partial_hits.finished(tracked)
         self.tiers.finished(tracked, stored_chunks)
