@@ -19,7 +19,7 @@ import psutil
 
 from tests.servers import s3_server, valkey_server
 from vllm_kv_offload_plugin.storage import create_tiers
-from vllm_kv_offload_plugin.storage.benchmark import TierBench
+from vllm_kv_offload_plugin.worker.benchmark import TierBench
 
 from .gil import seconds_held
 from .limits import MIB, PARALLEL, VllmFs, fio, plain_objects, valkey_benchmark

@@ -15,6 +15,7 @@ from urllib.error import HTTPError
 from urllib.parse import urlencode, urlsplit
 from urllib.request import urlopen
 
+import psutil
 import pytest
 
 _TOOLS = Path(__file__).parents[1] / ".tools/servers/bin"
@@ -49,6 +50,14 @@ def wait_until(condition, timeout_s=30.0):
     while not condition():
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.02)
+
+
+def has_ended(pid):
+    """A container's first process may never reap an orphan."""
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def _listens(port):

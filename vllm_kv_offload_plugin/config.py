@@ -123,6 +123,8 @@ class Settings(StrictSettings):
     tenant_salts_env: str | None = Field(None, pattern=r"^[A-Za-z_]\w*$")
     priority_range: tuple[Priority, Priority] = (0, 0)
     max_retained_share: float = Field(0.25, ge=0, le=0.9)
+    max_pinned_bytes: SizeOrZero = 0
+    warm_start: bool = False
     record_trace: Place | None = Field(None, min_length=1)
     record_trace_max_bytes: Size = 1 << 30
     spill: bool = True
@@ -156,6 +158,8 @@ class Settings(StrictSettings):
             raise ValueError("blocks_per_chunk and block_size both set the chunk size. Keep one")
         if sum(self.tenant_quotas.values()) > self.cpu_bytes_to_use:
             raise ValueError("tenant_quotas add up to more than cpu_bytes_to_use. Lower them")
+        if self.max_pinned_bytes * 2 > self.cpu_bytes_to_use:
+            raise ValueError("max_pinned_bytes is more than half of cpu_bytes_to_use. Lower it")
         if not self.priority_range[0] <= 0 <= self.priority_range[1]:
             raise ValueError("priority_range must be [lowest, highest], and include the default, 0")
         return self

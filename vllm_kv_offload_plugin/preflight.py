@@ -35,7 +35,12 @@ def read_settings(values: Mapping[str, Any]) -> tuple[Settings, list[Tier]]:
 
 
 def _sizes(settings: Settings, tiers: Sequence[Tier]) -> Iterator[tuple[str, int | None]]:
-    for name in ("cpu_bytes_to_use", "record_trace_max_bytes", "sync_load_budget_bytes"):
+    for name in (
+        "cpu_bytes_to_use",
+        "record_trace_max_bytes",
+        "sync_load_budget_bytes",
+        "max_pinned_bytes",
+    ):
         yield name, getattr(settings, name)
     yield from ((f"The quota of {name!r}", size) for name, size in settings.tenant_quotas.items())
     yield from (("max_write_bytes_per_day", t.settings.max_write_bytes_per_day) for t in tiers)

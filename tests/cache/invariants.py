@@ -67,8 +67,7 @@ def check_idle_cache(cache):
     assert not cache.pool._holds.any()
     index = cache.index
     assert (
-        index.known_chunks - index.resident_chunks <= index._history_chunks
-        or not index._forgettable
+        index.known_chunks - index.resident_chunks <= index.history_chunks or not index._forgettable
     )
     for run in runs_of(cache):
         assert not (run.users or run.running or run.idle_users or run.waiters)

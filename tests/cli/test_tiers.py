@@ -1,4 +1,4 @@
-"""`ls`, `verify` and `prune`, on each real tier."""
+"""`ls`, `verify`, `prune` and `erase`, on each real tier."""
 
 import json
 import os
@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from vllm_kv_offload_plugin import Record
+from vllm_kv_offload_plugin.cache.authors import author_of
 from vllm_kv_offload_plugin.cli import main
 from vllm_kv_offload_plugin.storage import s3
 from vllm_kv_offload_plugin.storage.format import grid, record
@@ -133,10 +134,10 @@ def test_verify_knows_packs_and_leaves_a_newer_format_alone(cli, store):
     write_label(tier, NAMESPACE.model, "model", time.time_ns())
     Prompt(tier, range(20)).write()
     Prompt(tier, ["old"] * 16).write_version_1()
-    tier.delete(label_keys(NAMESPACE.model)[1:])
+    tier.delete(label_keys(NAMESPACE.model)[:1])
     keys = [NAMESPACE.model[:8] + os.urandom(24) for _ in range(2)]
-    head = np.frombuffer(b"KVOP\3\0\0\0", np.uint8)
-    newer = [record.seal(keys[0], buffers(100), version=3), [head, *buffers(100)]]
+    head = np.frombuffer(b"KVOP\4\0\0\0", np.uint8)
+    newer = [record.seal(keys[0], buffers(100), version=4), [head, *buffers(100)]]
     tier.write([Record(key, value, time.time_ns()) for key, value in zip(keys, newer, strict=True)])
     (row,) = cli("verify", name, "--delete")
     assert (row["bad"], row["newer_format"], tier.contains(keys)) == (0, 2, [True, True])
@@ -275,3 +276,33 @@ def test_bad_input(cli, tmp_path, monkeypatch, arguments, message):
     monkeypatch.chdir(tmp_path)
     error = cli(*arguments)
     assert message in error and "hunter2" not in error
+
+
+def test_erase_removes_one_tenant_or_salt_and_counts_what_earlier_releases_stored(cli, store):
+    name, tier = store
+    authors = [("acme", "first"), ("acme", "second"), ("acme", None), ("other", "third")]
+    prompts = [Prompt(tier, [f"{a}"] * 20, label="model", author=author_of(*a)) for a in authors]
+    prompts.append(Prompt(tier, ["nobody's"] * 20, label="model"))
+    for prompt in prompts:
+        prompt.write()
+
+    def erase(*options):
+        (row,) = cli("erase", *options, "--tier", name, "--no-servers")
+        return row["deleted_records"], row["older_records"], [p.hit() for p in prompts]
+
+    assert not any(b"acme" in listing.key for listing in tier.scan())
+    assert erase("--salt", "first") == (2, 0, [0, 20, 20, 20, 20])
+    assert erase("--tenant", "acme") == (4, 0, [0, 0, 0, 20, 20])
+    Prompt(tier, ["old"] * 16).write_version_1()
+    old = Prompt(tier, ["old"] * 16, author=author_of(salt="first"))
+    deleted, older, hits = erase("--salt", "first")
+    assert (deleted, hits[3:], old.hit()) == (0, [20, 20], 16)
+    assert erase("--salt", "first", "--older-too") == (older, 0, [0, 0, 0, 20, 0])
+    assert old.hit() == 0
+
+
+def test_erase_names_what_it_lacks(cli, folder, monkeypatch):
+    monkeypatch.delenv("KV_OFFLOAD_ADMIN_KEY", raising=False)
+    assert "--tier" in cli("erase", "--tenant", "acme", "--no-servers")
+    assert "empty" in cli("erase", "--tenant", "", "--tier", folder[0], "--no-servers")
+    assert "KV_OFFLOAD_ADMIN_KEY" in cli("erase", "--tenant", "acme", "--server", "127.0.0.1:9")

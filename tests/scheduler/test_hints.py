@@ -7,7 +7,8 @@ import pytest
 from vllm_kv_offload_plugin.tiering import returns
 
 from ..cache.invariants import runs_of
-from ..simulation.scripts import ask, next_turn
+from ..simulation.model import Script
+from ..simulation.scripts import ask, next_turn, text
 
 FINISHED = [{"finished": True}, {"hints": ["cpu.finished"]}]
 IN_100_S = [{"returns_in_s": 100}, {"hints": ["cpu.returns"], "lease": {"in_s": 100}}]
@@ -132,3 +133,29 @@ def test_only_small_parameters_outlast_a_request(start, mocker):
     touch = mocker.spy(world.halves[0]._ram.managers[0], "touch")
     world.serve(ask(41), returns_in_s=100, text="x" * 10_000, items=[0] * 10_000)
     assert touch.call_args.args[1].kv_transfer_params == {"returns_in_s": 100}
+
+
+def test_session_is_the_default_lease(start):
+    world = start("full")
+    retained = []
+    for hint in ("cpu.retain", "cpu.invalidate", "cpu.release"):
+        world.serve(ask(41), hints=[hint], lease={"ttl_s": 9}, session_id="chat")
+        retained.append(world.halves[0]._ram.hints.frames)
+    assert retained == [5, 5, 0], "an invalidation must name its lease"
+
+
+def test_invalidated_lease_is_dropped_but_for_what_others_have(start):
+    world, first = start("full"), ask(17)
+    own, other = next_turn(first, 22), Script(first.tokens[:16] + text(25, "other"), 2)
+    world.serve(own, hints=["cpu.retain"])
+    world.serve(other)
+    world.serve(ask(3), hints=["cpu.invalidate"], tenant="stranger")
+    assert world.serve(own) == 40
+    world.serve(ask(3), hints=["cpu.invalidate"])
+    assert [world.serve(script) for script in (own, other)] == [16, 40]
+
+
+def test_request_that_invalidates_itself_leaves_nothing_in_ram(start):
+    world = start("full")
+    world.serve(ask(41), hints=["cpu.invalidate"], lease={"scope": "request"})
+    assert world.serve(ask(41)) == 0

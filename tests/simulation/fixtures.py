@@ -14,13 +14,16 @@ def start():
     """Starts simulated engines. After the test, each must drain and hold nothing."""
     worlds = []
 
-    def start(*groups, **options):
+    def start(*groups, sharing=None, **options):
+        """With `sharing`, it has that engine's tiers."""
         layers = (1,) * options.get("pp", 1)
         groups = [
             Group(g, 8, span=_SPANS.get(g, 0), layers=layers) if isinstance(g, str) else g
             for g in groups
         ]
-        worlds.append(stack.enter_context(World(Scenario(groups, **options)).running()))
+        world = World(Scenario(groups, **options))
+        world.stores = sharing.stores if sharing else world.stores
+        worlds.append(stack.enter_context(world.running()))
         return worlds[-1]
 
     with ExitStack() as stack:

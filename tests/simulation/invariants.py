@@ -113,7 +113,7 @@ def check_empty(world):
         assert not (half._jobs._jobs or half._ram.slots.withheld_frames)
     for worker in _workers(world):
         assert not (worker._running or worker._stalled or worker._in_step or worker._reports)
-        assert not worker._tiers or all(runner.is_idle for runner in worker._tiers._runners)
+        assert not worker._tiers or all(jobs.is_idle for jobs in worker._tiers._jobs)
     is_subscribed = world.scheduler.kv_event_publisher is world.subscriber
     if world.s.events and is_subscribed and len(world.halves) == 1:
         assert world.subscriber.chunks("CPU") == _announced_by(*world.halves)

@@ -8,12 +8,14 @@ from typing import NamedTuple
 
 from vllm_kv_offload_plugin import KVOffloadConnector
 from vllm_kv_offload_plugin.cache import lookup
+from vllm_kv_offload_plugin.cache.allocator import Allocator
 from vllm_kv_offload_plugin.cache.frames import FramePool
 from vllm_kv_offload_plugin.cache.host_cache import HostCache
 from vllm_kv_offload_plugin.cache.prefixes import index
 from vllm_kv_offload_plugin.cache.ram import Ram
 from vllm_kv_offload_plugin.cache.tails import Tails
 from vllm_kv_offload_plugin.jobs import JobTable
+from vllm_kv_offload_plugin.scheduler.moving.backups import Backups
 from vllm_kv_offload_plugin.scheduler.moving.device_blocks import Cached, DeviceBlocks
 from vllm_kv_offload_plugin.scheduler.moving.stores import Stores
 from vllm_kv_offload_plugin.scheduler.moving.swaps import Swaps
@@ -155,6 +157,12 @@ MUTANTS = {
     ),
     "naming a rank's KV by the weights of all ranks": Mutant(
         Naming._layouts, "for n in known)", "for n in [own])"
+    ),
+    "dropping an erased request's store": Mutant(
+        Allocator.settle, "not self.erasures.covers(context)", "1", "erased KV is in RAM"
+    ),
+    "waiting for an erased author's writes": Mutant(
+        Backups.writes_in_flight, "return sum(", "return 0 * sum(", "an erased record is back"
     ),
     "agreement of all groups": Mutant(
         lookup.longest_expected,

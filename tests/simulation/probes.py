@@ -118,6 +118,7 @@ if compat.RELEASE != "0.34":  # It lets no connector order its free blocks.
 _FAULTS = {"unloadable hit": (Transfers, "fail_load", lambda *_: True)}
 RARE_PATHS = [
     *_PROBES,
+    "erasure with a write in flight",
     *(
         f"abort while {s}"
         for s in ("queued", "deferred", "held", "loading", "running", "preempted", "storing")

@@ -1,14 +1,16 @@
 """One seed: draws a scenario and its events, runs them, and checks the end."""
 
+import math
 import random
 
 from vllm.v1.request import RequestStatus
 
+from vllm_kv_offload_plugin import commands
 from vllm_kv_offload_plugin.scheduler.phases import Phase
 from vllm_kv_offload_plugin.vllm import compat
 
 from ..cache.invariants import unresumable_runs
-from . import invariants, probes
+from . import invariants, operator, probes
 from .copies import NEVER
 from .model import Script
 from .reference import Reference
@@ -65,6 +67,8 @@ def run_seed(seed):
                 _read_back(world, rng)
             if world.trainer.random() < 0.25:
                 _run_training(world, world.trainer)
+            if (rng := random.Random(f"operator {seed}")).random() < 0.15 and not world.s.multi:
+                _run_operator(world, rng)
     assert not world.reached["unloadable hit"], "a promised hit could not be loaded"
     world.reached["rejected draft"] += world.model.rejected_drafts
     world.reached["tokens loaded"] += sum(world.hits.values())
@@ -76,6 +80,8 @@ def finish(world):
     for half in world.halves:
         world.reached["prefix retained"] += half._ram.hints.frames
         half._ram.hints.release_all()
+        half._ram.pins.hold({}, 0)
+        half._operator._pinner.due_at = math.inf
         half._waiting.tiers._returns.clear()
     invariants.check_drained(world)
     stuck = world.reached["load never"] + world.reached["load late"]
@@ -124,6 +130,26 @@ def _run_training(world, rng):
         if world.reset(running=True, new_weights=False):
             _train(world)
     finish(world)
+
+
+def _run_operator(world, rng):
+    """Pins a prompt, and erases a salt while that one's KV is still moving."""
+    for half in world.halves:  # As if it had been set from the start.
+        half._operator._pinner._most_bytes = half._settings.cpu_bytes_to_use // 4
+    scripts = rng.sample(list(world.scripts.values()), min(len(world.scripts), 4))
+    prompts = [script.tokens[: script.prompt_length] for script in scripts]
+    operator.tell(world, commands.Pin("pin"), Script(prompts[0], 1, rng.randrange(2)))
+    for number, prompt in enumerate(prompts * 2):
+        identity = operator.SALTED * (number % 3 > 0)
+        world.submit(f"operated {number}", Script(prompt, rng.choice([1, 9]), identity))
+        for _ in range(rng.randint(0, 6)):
+            world.step(force=True)
+    if answer := operator.erase(world):
+        world.reached["erasure with a write in flight"] += answer["writes_in_flight"]
+    operator.tell(world, commands.Unpin("pin"))
+    finish(world)
+    if answer:
+        operator.check_erased(world)
 
 
 def _next_script(rng, earlier):

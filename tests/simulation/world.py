@@ -1,5 +1,6 @@
 """A whole engine: vLLM's scheduler, aggregator and step order, and both halves of the connector."""
 
+import os
 import pickle
 import random
 import threading
@@ -24,7 +25,7 @@ from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.worker.gpu import kv_connector as runner_hooks
 
-from vllm_kv_offload_plugin import KVOffloadConnector
+from vllm_kv_offload_plugin import KVOffloadConnector, commands
 from vllm_kv_offload_plugin.scheduler import requests, step_times
 from vllm_kv_offload_plugin.scheduler.queue import admission
 from vllm_kv_offload_plugin.storage import runner
@@ -39,6 +40,7 @@ from ..subscriber import Subscriber
 from . import invariants, vllm_setup
 from .copies import Timeline
 from .model import Device, Model, Script
+from .operator import SECRET
 from .scenario import LOOKUP_TIMEOUT_S, STEP_S
 from .tiers import SimulatedThreads
 from .weights import Adapters, Identity
@@ -160,6 +162,7 @@ class World:
                 (runner_hooks, "get_forward_context", lambda: None),
             ]:
                 stack.enter_context(patch.object(target, name, value, create=True))
+            stack.enter_context(patch.dict(os.environ, {commands.SECRET_VARIABLE: SECRET}))
             self._start()
             yield self
             self.shut_down()
@@ -320,6 +323,7 @@ class World:
         hints=(),
         lease=None,
         new_input=None,
+        session_id=None,
         **params,
     ):
         """With `new_input`, it is a streaming session, and `script` is all of it so far."""
@@ -339,6 +343,7 @@ class World:
             priority=urgency,
             mm_features=images,
             kv_hints=KvHintsEnvelope("0.1", request_id, actions) if hints else None,
+            session_id=session_id,
             block_hasher=self._hasher,
             resumable=new_input is not None,
             cache_salt="salt" if script.identity == 1 else None,

@@ -48,7 +48,7 @@ class DictTier(Tier):
 class Prompt:
     """Each item of `text` is a chunk, whose key and bytes follow from all that precede it."""
 
-    def __init__(self, tier, text, chunk_bytes=4096, scattered=False, label=""):
+    def __init__(self, tier, text, chunk_bytes=4096, scattered=False, label="", author=b""):
         self.tier, self.size, self.chunks = tier, chunk_bytes, len(text)
         self.store, self.namespace = Store(tier, LAYOUT), NAMESPACE._replace(label=label)
         keys = accumulate(text, _hash, initial=b"")
@@ -57,7 +57,7 @@ class Prompt:
             np.frombuffer(self.keys.packed, np.uint8).reshape(-1, 32), chunk_bytes // 32
         )
         self.frames = list(range(self.chunks))[:: -1 if scattered else 1]
-        self.progress = Progress()
+        self.progress, self.author = Progress(), author
 
     def _in_pool(self, pool):
         return PoolBytes(pool.ravel(), self.size, [1], [[range(self.size)]])
@@ -65,7 +65,7 @@ class Prompt:
     def _access(self, pool):
         self.progress = Progress()
         layout = RecordLayout([(self.namespace, self._in_pool(pool))], self.size)
-        return TierAccess(self.store, [layout], self.keys, self.progress, lambda: True)
+        return TierAccess(self.store, [layout], self.keys, self.progress, lambda: True, self.author)
 
     def _pool(self):
         return page_aligned(self.kv.size).reshape(self.kv.shape)
@@ -90,7 +90,7 @@ class Prompt:
         in_pool = self._in_pool(self._filled())
         records = PlainRecords(self.tier, catalog, in_pool, Progress(), lambda: True)
         records.write([self._part(0, stop)], time.time_ns(), math.inf)
-        label = label_keys(NAMESPACE.model)[1]
+        label = label_keys(NAMESPACE.model)[0]
         self.tier.write([Record(label, [page_aligned(512)], time.time_ns())])
 
     def probe(self, start=0):

@@ -8,12 +8,14 @@ import numpy as np
 import pytest
 
 from vllm_kv_offload_plugin import Record
+from vllm_kv_offload_plugin.cache.authors import author_of
 from vllm_kv_offload_plugin.cache.keys import Keys
+from vllm_kv_offload_plugin.storage.format import lists
 from vllm_kv_offload_plugin.storage.fs import ledger
 from vllm_kv_offload_plugin.testing.tiers import open_tier
 
 from ..servers import s3_server, valkey_server
-from .requests import Prompt
+from .requests import NAMESPACE, Prompt
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -40,9 +42,33 @@ def write_version_2_fixture(root):
         prompt.write(used_ns=10**18)
 
 
+AUTHOR = author_of("acme", "salt")
+LIST = [lists.Prefix("pin", 10**18, AUTHOR, 32, bytes(64)), lists.Prefix("released", 10**18)]
+
+
+def version_3_prompts(tier):
+    return [Prompt(tier, range(5), 32, label="model", author=author) for author in (AUTHOR, b"")]
+
+
+def stored_list(tier):
+    return lists.StoredList(tier, NAMESPACE.model[:8], NAMESPACE.model, "pins")
+
+
+def write_version_3_fixture(root):
+    for prompt in version_3_prompts(tier := fs(root)):
+        prompt.write(used_ns=10**18)
+    stored_list(tier).write(lists.encode(LIST), 10**18)
+
+
+def test_stored_list_opens_whole():
+    stored = stored_list(fs(FIXTURES / "v3", access_mode="read"))
+    assert lists.decode(stored.read(stored.head())) == LIST
+
+
 @pytest.mark.parametrize("access_mode", ["read", "readwrite"])
 @pytest.mark.parametrize(
-    ("name", "prompts"), [("v1", version_1_prompts), ("v2", version_2_prompts)]
+    ("name", "prompts"),
+    [("v1", version_1_prompts), ("v2", version_2_prompts), ("v3", version_3_prompts)],
 )
 def test_stored_folder_opens_whole(tmp_path, name, prompts, access_mode):
     root = shutil.copytree(FIXTURES / name, tmp_path / "cache")

@@ -62,7 +62,7 @@ def measure_copies(
 def measure_tier(
     target: "Target", pages: Pages, block_tokens: int, size: int, rounds: int
 ) -> list[dict[str, Any]]:
-    from ..storage.benchmark import TierBench
+    from ..worker.benchmark import TierBench
 
     with (
         target.reporting_errors(),

@@ -33,9 +33,13 @@ class Server:
             raise UsageError(f"{address!r:.80} is not an address. {_EXAMPLE}")
         self.url = address.rstrip("/").removesuffix("/metrics").removesuffix("/v1")
 
-    def text(self, path: str, body: object = None, timeout_s: float = 10) -> str:
+    def text(
+        self, path: str, body: object = None, timeout_s: float = 10, rank: int | None = None
+    ) -> str:
         data = None if body is None else json.dumps(body).encode()
         request = Request(self.url + path, data, {"Content-Type": "application/json"})
+        if rank is not None:
+            request.add_header("X-data-parallel-rank", str(rank))
         if key := os.environ.get("VLLM_API_KEY"):
             request.add_unredirected_header("Authorization", f"Bearer {key}")
         try:
@@ -53,9 +57,13 @@ class Server:
             raise UsageError(f"{self.url}{path} sent more than 64 MiB. {_EXAMPLE}")
         return content.decode(errors="replace")
 
-    def json(self, path: str, body: object = None, timeout_s: float = 10) -> dict[str, Any]:
+    def complete(
+        self, body: dict[str, Any], timeout_s: float, rank: int | None = None
+    ) -> dict[str, Any]:
+        """Have it compute a prompt or a chat, and one token. `rank` chooses a replica."""
+        path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
         try:
-            reply = json.loads(self.text(path, body, timeout_s))
+            reply = json.loads(self.text(path, body | {"max_tokens": 1}, timeout_s, rank))
         except (ValueError, RecursionError):
             reply = None
         if not isinstance(reply, dict):

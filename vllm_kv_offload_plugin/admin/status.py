@@ -2,9 +2,11 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from statistics import mean
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from ..cache.forecast.other_sizes import FACTORS
 from ..errors import UsageError
 from ..observe import metrics
 from ..observe.advice import ADVICE, UNAVOIDABLE, why_nothing_loads
@@ -38,6 +40,9 @@ class Status:
     tiers: dict[str, TierStatus]
     held_requests: int
     released_requests: dict[str, int]
+    engines: int
+    hits_by_ram_factor: dict[str, float]
+    """The estimated share on the device and in RAM, with so many times the RAM."""
 
     @property
     def advice(self) -> str:
@@ -108,6 +113,12 @@ def _status_of(samples: _Samples) -> Status:
         tiers={tier: _tier_status(samples, tier) for tier in tiers},
         held_requests=total(metrics.HELD_REQUESTS),
         released_requests={why: total(metrics.RELEASED, why=why) for why in Release},
+        engines=len(samples.of(metrics.SAVED_SECONDS)),
+        hits_by_ram_factor={
+            factor: mean(ratios)
+            for factor in map("{:g}".format, FACTORS)
+            if (ratios := samples.of(metrics.ESTIMATED_HITS, ram_factor=factor))
+        },
     )
 
 

@@ -1,6 +1,7 @@
 """Reads a file of prompts, and has a server compute them, so that their KV is stored."""
 
 import json
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -33,20 +34,27 @@ class Sent(NamedTuple):
     refusal: str | None = None
 
 
-def read_prompts(source: str, is_text: bool) -> list[Prompt]:
-    """All of them, so that a bad line is found before anything is sent."""
+def read_text(source: str) -> str:
     try:
         with sys.stdin.buffer if source == "-" else Path(source).open("rb") as file:
             data = file.read(_LARGEST_FILE + 1)
         if len(data) > _LARGEST_FILE:
             raise UsageError(f"{source} is larger than 1 GiB. Split it.")
-        lines = [line.decode("utf-8-sig") for line in data.splitlines()]
+        return data.decode("utf-8-sig")
     except OSError as error:
         raise UsageError(f"{source} can't be read: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise UsageError(f"{source} is not text in UTF-8. Save it as that.") from None
+
+
+def read_prompts(source: str, is_text: bool) -> list[Prompt]:
+    """All of them, so that a bad line is found before anything is sent."""
+    # Files that were joined have a byte-order mark at each seam.
+    lines = [line.lstrip("\ufeff") for line in re.split(r"\r\n?|\n", read_text(source))]
     prompts = [
-        Prompt(number, {"prompt": line} if is_text else _body(line, f"{source}, line {number}"))
+        Prompt(
+            number, {"prompt": line} if is_text else request_of(line, f"{source}, line {number}")
+        )
         for number, line in enumerate(lines, 1)
         if line.strip()
     ]
@@ -55,14 +63,14 @@ def read_prompts(source: str, is_text: bool) -> list[Prompt]:
     return prompts
 
 
-def _body(line: str, where: str) -> dict[str, Any]:
+def request_of(text: str, where: str, form: str = _FORM) -> dict[str, Any]:
     try:
-        row = json.loads(line)
+        row = json.loads(text)
     except (ValueError, RecursionError):
-        raise UsageError(f"{where} is not JSON. {_FORM}") from None
+        raise UsageError(f"{where} is not JSON. {form}") from None
     body = row.get("body", row) if isinstance(row, dict) else None  # As in a batch file.
     if not isinstance(body, dict) or ("prompt" in body) == ("messages" in body):
-        raise UsageError(f'{where} needs either "prompt" or "messages". {_FORM}')
+        raise UsageError(f'{where} needs either "prompt" or "messages". {form}')
     return {key: value for key, value in body.items() if key not in _OF_THE_ANSWER}
 
 
@@ -76,9 +84,8 @@ def send(server: Server, prompts: Sequence[Prompt], at_once: int) -> Iterator[Se
 
 
 def _send(server: Server, prompt: Prompt) -> Sent:
-    path = "/v1/chat/completions" if "messages" in prompt.body else "/v1/completions"
     try:
-        reply = server.json(path, prompt.body | {"max_tokens": 1}, _TIMEOUT_S)
+        reply = server.complete(prompt.body, _TIMEOUT_S)
     except RefusedError as error:
         return Sent(prompt.line, 0, str(error))
     return Sent(prompt.line, (reply.get("usage") or {}).get("prompt_tokens", 0))

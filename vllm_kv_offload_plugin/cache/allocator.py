@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .context import Purpose, ReqContext
+from .erasures import Erasures
 from .frames import Frames
 from .host_cache import HostCache, Sighting, Slots, Use
 from .keys import Keys
@@ -19,6 +20,7 @@ class Allocator:
         self, cache: HostCache, managers: Sequence[OffloadingManager], on_stored: OnStored | None
     ) -> None:
         self._cache, self._managers, self._on_stored = cache, managers, on_stored
+        self.erasures = Erasures(cache)
         self.transit_frames = cache.pool.reserve
         self.stored_frames = 0
         """Since the start."""
@@ -34,6 +36,8 @@ class Allocator:
         lasting: bool = True,
     ) -> list[Slots]:
         """Cached slots for those of `blocks` that RAM lacks, as far as it wants them."""
+        if self.erasures.covers(context):
+            return []
         manager = self._managers[group]
         return manager.prepare_store(keys, blocks, context, lasting=lasting, purpose=purpose)
 
@@ -79,6 +83,7 @@ class Allocator:
         cache, manager = self._cache, self._managers[slots.group]
         context, purpose = slots._context, slots._purpose
         if slots._use is Use.FILL:
+            good *= not self.erasures.covers(context)
             self.stored_frames += good * cache.units[slots.group].block_frames
             # First, since the manager may remove the blocks again at once.
             if origin and self._on_stored and slots._lease and cache.is_current(slots._lease):

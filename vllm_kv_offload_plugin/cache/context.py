@@ -33,3 +33,7 @@ class ReqContext:
     """vLLM's envelope, if the request has one."""
     arrived_at: float = math.inf
     """On the cache's clock. It may wait for long before a policy sees it."""
+    author: bytes = b""
+    """Short hashes of its tenant and its `cache_salt`, by which its KV can be erased."""
+    is_pinned: bool = False
+    """Whether the operator has sent it, to have its prompt kept."""

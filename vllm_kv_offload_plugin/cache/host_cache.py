@@ -198,7 +198,7 @@ class HostCache:
         self.index.announce_removal_of_all()
         now, self.index = self.now, self._new_index()
         self.now = now
-        self.tails.forget_all()
+        self.tails.drop()
         self.pool.free_all_but(slots.frames for slots in self.outside)
         self._sighted.clear()
 
@@ -232,7 +232,7 @@ class HostCache:
         ):
             self.index.lengthen(tip, keys, stop)
         else:
-            lease.tip = self.index.enter(tip, keys, stop, lease.is_running)
+            lease.tip = self.index.enter(tip, keys, stop, lease.is_running, context.author)
             if lease.sighting and not lease.tip.sightings:
                 lease.tip.sightings, lease.tip.priority = 1, context.priority
                 lease.tip.prompt_tokens = context.prompt_tokens

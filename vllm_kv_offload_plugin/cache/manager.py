@@ -46,7 +46,8 @@ class OffloadingManager:
         decides for all.
         """
         cache = self._cache
-        if cache.store_threshold > 1 and purpose is _DEVICE:  # What a tier has was seen before.
+        # What a tier has was seen before.
+        if cache.store_threshold > 1 and purpose is _DEVICE and not context.is_pinned:
             return cache.seen_by(cache.store_threshold, keys, context)
         return cache.capacity_chunks
 
@@ -204,7 +205,7 @@ class OffloadingManager:
         if cache.pool.free_count < len(blocks) * size:
             cache.tails.give_way(len(blocks) * size, keep=cache.tails.share)
             if self.group.is_sparse or not lease.leaves_to_device:
-                self._evict(lease, blocks)
+                self._evict(lease, blocks, context)
             if not cache.index.victims.offered:
                 cache.tails.give_way(len(blocks) * size, keep=0)
             blocks = blocks[: max(cache.pool.free_count, 0) // size]
@@ -218,10 +219,10 @@ class OffloadingManager:
         lease.holders += 1
         return slots
 
-    def _evict(self, lease: Lease, blocks: range) -> None:
+    def _evict(self, lease: Lease, blocks: range, context: ReqContext) -> None:
         """A request's runs differ in value: its prefix may get in although its tail does not."""
         cache, (per_chunk, size) = self._cache, self._units
-        if lease.purpose is Purpose.TIER_READ:  # A waiting request needs it.
+        if lease.purpose is Purpose.TIER_READ or context.is_pinned:  # It is known to be needed.
             cache.index.evict(len(blocks) * size, lease.account, None)
             return
         # Attention KV that has been admitted would be useless without its window or state.

@@ -8,11 +8,13 @@ from .allocator import Allocator, OnStored
 from .context import Purpose, ReqContext
 from .forecast.hints import Hints
 from .forecast.history import History
+from .forecast.other_sizes import OtherSizes
 from .forecast.pauses import Pauses
 from .groups import KVGroup
 from .host_cache import HostCache, Sighting
 from .keys import Keys
 from .manager import OffloadingManager
+from .pins import Pins
 from .prefixes.queue import Queue
 from .spilling import Spilling
 
@@ -49,7 +51,8 @@ class Ram:
         self.spilling = Spilling(cache, device_chunks)
         self.hints = Hints(cache, retained_share)
         self.history = History(cache)
-        self.tails = cache.tails
+        self.tails, self.pins = cache.tails, Pins(cache)
+        self.other_sizes = OtherSizes(cache, device_chunks)
         self.attention_chunks, self.point_chunks = cache.attention_chunks, cache.point_chunks
         self.pauses = Pauses(cache, cache.attention_chunks + device_chunks)
 
@@ -61,6 +64,10 @@ class Ram:
     @now.setter
     def now(self, now: float) -> None:
         self._cache.index.now = now
+
+    @property
+    def free_frames(self) -> int:
+        return self._cache.pool.free_count
 
     def step(self, depth_cost: float = 0.0) -> None:
         """Upkeep, once in each of the engine's steps.
@@ -118,6 +125,6 @@ class Ram:
             manager.request_finished(context)
 
     def take_usage(self) -> Usage:
-        index, used = self._cache.index, self.total_frames - self._cache.pool.free_count
+        index, used = self._cache.index, self.total_frames - self.free_frames
         evicted, index.evicted_chunks = index.evicted_chunks, [0, 0]
         return Usage(used, index.resident_chunks, self.slots.withheld_frames, (*evicted,))

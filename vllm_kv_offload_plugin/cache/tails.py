@@ -4,9 +4,10 @@ A tail is a Mamba state, and the attention KV since the last chunk boundary. It 
 chunk of computing and costs more than a chunk of RAM, so tails stay out of the tree and its policy.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
+from .context import ReqContext
 from .frames import FramePool
 
 if TYPE_CHECKING:
@@ -68,7 +69,7 @@ class Tails:
         for slots in tail:
             self._pool.release(slots.frames)
 
-    def forget_all(self) -> None:
-        while self.ready:
-            self.free(self.ready.popitem()[1])
-        self._coming.clear()
+    def drop(self, is_unwanted: Callable[[ReqContext], bool] = lambda context: True) -> None:
+        for key in [key for key, tail in self.ready.items() if is_unwanted(tail[0]._context)]:
+            self.free(self.ready.pop(key))
+        self._coming = {k: t for k, t in self._coming.items() if not is_unwanted(t[0]._context)}

@@ -17,6 +17,8 @@ _COMMANDS = {
     "check": "validate a configuration, try its tiers, and print the flag for vllm serve",
     "status": "say what a running server saves, and what would gain the most",
     "warm": "send a file of prompts to a server, so that their KV is stored",
+    "pins": "list, add and release the prefixes that a server always keeps",
+    "erase": "remove all that a tenant or a cache_salt has stored",
     "ls": "show what a tier holds for each model",
     "verify": "read every record of a tier, and check it",
     "prune": "trim a tier by size, age or model",
@@ -32,7 +34,7 @@ _EXAMPLES = """examples:
 
 
 def _versions() -> str:
-    from ..storage.format.pack import VERSION
+    from ..storage.format.versions import VERSIONS
 
     def installed(package: str) -> str:
         return next((found.version for found in distributions(name=package)), "is not installed")
@@ -40,7 +42,7 @@ def _versions() -> str:
     return (
         f"vllm-kv-offload-plugin {installed('vllm-kv-offload-plugin')}\n"
         f"vLLM {installed('vllm')}\n"
-        f"Stored formats: reads versions 1 to {VERSION}, and writes version {VERSION}"
+        f"Stored formats: reads versions 1 to {VERSIONS[-1]}, and writes version {VERSIONS[-1]}"
     )
 
 

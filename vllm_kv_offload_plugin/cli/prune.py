@@ -4,12 +4,12 @@ import argparse
 from functools import partial
 from typing import Any
 
-from ..admin.inventory import Inventory, batches, total_bytes
+from ..admin.inventory import Inventory, total_bytes
 from ..admin.prune import choose_victims
 from ..errors import UsageError
 from ..sizes import format_size
 from . import tiers
-from .console import Columns, age, progress, show, size, typed
+from .console import Columns, age, show, size, typed
 
 EXAMPLES = """
   kv-offload prune /mnt/kv --older-than 7d --dry-run
@@ -48,8 +48,7 @@ def _prune(options: argparse.Namespace, found: Inventory) -> dict[str, Any]:
     listings = found.all_records
     victims = choose_victims(found, options.max_bytes, options.older_than)
     if not options.dry_run:
-        for batch in progress(list(batches(victims)), desc="Deleting", unit=" batches"):
-            found.tier.delete([listing.key for listing in batch])
+        tiers.delete(found, victims)
     return {
         "tier": found.name,
         "dry_run": options.dry_run,

@@ -70,6 +70,10 @@ def _lines(status: Status) -> Iterator[tuple[str, str]]:
     yield "Misses", ", ".join(f"{reason} {share(misses[reason])}" for reason in largest) or "none"
     if status.ram_capacity_bytes:  # It is known from the first request on.
         yield "RAM", _use(status.ram_used_bytes, status.ram_capacity_bytes)
+    if others := status.hits_by_ram_factor:
+        sizes = ", ".join(f"{ratio:.1%} with {factor}x" for factor, ratio in others.items())
+        now = share(hits["device"] + hits["RAM"])
+        yield "Other RAM", f"the device and RAM hit {now}, and would hit about {sizes}"
     for name, tier in status.tiers.items():
         yield f"Tier {name}", ", ".join(_health(tier))
     if status.held_requests or (any(status.released_requests.values())):

@@ -62,11 +62,11 @@ class HostPool:
         *,
         defers: bool = False,
     ) -> None:
-        """Takes over `shared_fd`, an open `SharedFile` that other workers map too."""
+        """Takes over `shared_fd`, an open `SharedFile` that other processes map too."""
         self.frame_bytes = frame_bytes
         self.block_frames = tuple(block_frames)
         self.size = frame_count * frame_bytes
-        self._fd = shared_fd
+        self.fd = shared_fd
         if shared_fd is None:
             self._map = mmap.mmap(-1, self.size, flags=mmap.MAP_PRIVATE)
         else:
@@ -110,19 +110,19 @@ class HostPool:
     @contextmanager
     def exclusive(self) -> Iterator[None]:
         """Keep out the workers that share this pool, for start-up's writes."""
-        if self._fd is None:
+        if self.fd is None:
             yield
             return
-        fcntl.flock(self._fd, fcntl.LOCK_EX)
+        fcntl.flock(self.fd, fcntl.LOCK_EX)
         try:
             yield
         finally:
-            fcntl.flock(self._fd, fcntl.LOCK_UN)
+            fcntl.flock(self.fd, fcntl.LOCK_UN)
 
     def close(self) -> None:
         """Give the memory back. The addresses stay mapped while anything refers to the pool."""
         with suppress(OSError):  # Pages that a stuck copy keeps pinned can't be dropped.
             self._map.madvise(mmap.MADV_DONTNEED)
-        if self._fd is not None:
-            os.close(self._fd)
-            self._fd = None
+        if self.fd is not None:
+            os.close(self.fd)
+            self.fd = None

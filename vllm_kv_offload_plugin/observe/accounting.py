@@ -4,14 +4,16 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from ..cache.forecast.other_sizes import FACTORS
 from ..cache.keys import Keys
 from ..cache.ram import Ram
 from . import metrics
 from .advice import why_nothing_loads
-from .breakdown import Breakdown, Reason, Setback
+from .breakdown import RAM, Breakdown, Reason, Setback
 
 _MISS_SERIES = {reason: metrics.series(metrics.MISSED_TOKENS, reason) for reason in Reason}
-_FEWEST_REQUESTS_TO_ADVISE = 50
+_ESTIMATE_SERIES = {f: metrics.series(metrics.ESTIMATED_HITS, f"{f:g}") for f in FACTORS}
+_FEWEST_REQUESTS_TO_ADVISE, _ESTIMATED_EVERY = 50, 64
 
 
 class Start(NamedTuple):
@@ -34,13 +36,14 @@ class Accounting:
         self._ram = ram
         self._tally = tally
         self._warn = warn
-        self._requests = self._device_tokens = 0
+        self._started = self._requests = self._device_tokens = 0
         self._misses: Counter[Reason] = Counter()
 
     def started(self, breakdown: Breakdown, start: Start) -> None:
         """Call it before the cache counts the request as seen."""
         size = self._ram.layout.chunk_tokens
         breakdown.credit_hits(start.device_hit, start.hit)
+        self._estimate_other_sizes(start, breakdown.device + breakdown.hits.get(RAM, 0))
         done, usable = start.hit, (start.prompt - 1) // size * size
         if done < usable:
             for reason, end in self._setbacks(breakdown, start, usable):
@@ -49,6 +52,13 @@ class Accounting:
                     done += tokens
         if done < start.prompt:
             breakdown.misses[Reason.LAST_CHUNK] = start.prompt - done
+
+    def _estimate_other_sizes(self, start: Start, hit: int) -> None:
+        sizes, chunk_tokens = self._ram.other_sizes, self._ram.layout.chunk_tokens
+        sizes.started(start.keys, hit / chunk_tokens, start.prompt / chunk_tokens)
+        self._started += 1
+        for factor, ratio in () if self._started % _ESTIMATED_EVERY else sizes.hit_ratios().items():
+            self._tally.set(_ESTIMATE_SERIES[factor], ratio)
 
     def _setbacks(self, breakdown: Breakdown, start: Start, usable: int) -> Iterator[Setback]:
         """The reasons in their order of precedence."""

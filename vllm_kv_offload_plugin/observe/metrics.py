@@ -90,6 +90,12 @@ HIT_TOKENS = _define(
 DEVICE_HIT_TOKENS = _define(
     "device_hit_tokens", "counter", "Prompt tokens that vLLM's own cache had."
 )
+ESTIMATED_HITS = _define(
+    "estimated_hit_ratio",
+    "gauge",
+    "The hits on the device and in RAM since the start, had there been so many times the RAM.",
+    labels=("ram_factor",),
+)
 SAVED_SECONDS = _define(
     "saved_prefill_seconds", "counter", "What computing the loaded tokens would have taken."
 )
@@ -154,7 +160,7 @@ def series_at_start(tiers: Sequence[str]) -> list[str]:
         "why": [*Release],
         "ever_used": ["false", "true"],
     }
-    only_if_known = (CONFIG_INFO, TIER_USED_BYTES, TIER_CAPACITY_BYTES)
+    only_if_known = (CONFIG_INFO, ESTIMATED_HITS, TIER_USED_BYTES, TIER_CAPACITY_BYTES)
     return [series(HIT_TOKENS, RAM)] + [
         series(name, *labels)
         for name, metric in METRICS.items()

@@ -24,7 +24,7 @@ class Request:
     status = Status.WAITING
     max_tokens = 1
     num_computed_tokens = num_in_flight_tokens = num_output_tokens = shared_prefix_boundary = 0
-    kv_transfer_params = kv_hints = lora_request = cache_salt = prompt_embeds = None
+    kv_transfer_params = kv_hints = session_id = lora_request = cache_salt = prompt_embeds = None
     resumable = skip_reading_external_kv = False
     mm_features = all_token_ids = ()
 

@@ -74,6 +74,10 @@ class Trace:
         )
 
     @property
+    def prompt_tokens(self) -> int:
+        return sum(request.tokens for request in self.requests)
+
+    @property
     def prompt_blocks(self) -> int:
         """A partial last block counts, whether or not the trace lists it."""
         return sum(-(-request.tokens // self.block_tokens) for request in self.requests)

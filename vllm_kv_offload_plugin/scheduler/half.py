@@ -19,6 +19,8 @@ from .moving.spills import device_chunks
 from .moving.transfers import Transfers
 from .naming.fingerprints import Fingerprints
 from .observer import KvEvents, Observer
+from .operator.device_authors import DeviceAuthors
+from .operator.eraser import Eraser
 from .phases import WITH_BLOCKS, Phase
 from .queue.admission import Admission
 from .queue.loaders import Loaders
@@ -87,6 +89,12 @@ class SchedulerHalf:
             self.reset,
             self._waiting.renamed,
         )
+        eraser = Eraser(
+            ram, DeviceAuthors(model, device), movers, self._requests, self._waiting.renamed
+        )
+        self._operator = setup.open_operator(settings, plan, ram, linked, movers, eraser)
+        if self._operator.is_busy:
+            self._fingerprints.use_tiers_at_once()
         self._is_pool_ready = not settings.async_init
         if settings.async_init:
             jobs.add(self._pool_is_ready, job_id=POOL_JOB)
@@ -103,7 +111,9 @@ class SchedulerHalf:
         context = params.context_of(
             request, self._settings.priority_range, self._tenants, self._ram.now
         )
+        context = self._operator.obey(context)
         tracked = Tracked(request, context, self._model, self._device)
+        self._operator.arrived(tracked)
         if not self._is_pool_ready:
             tracked.max_load_tokens = tracked.max_offload_tokens = 0
         elif self._settings.access_mode == "read":
@@ -113,6 +123,8 @@ class SchedulerHalf:
         self._requests[request.request_id] = tracked
         for lease_id in tracked.hints.releases:  # A tenant can name only its own leases.
             self._ram.hints.release((context.tenant, lease_id))
+        for lease_id in tracked.hints.invalidations:
+            self._ram.hints.invalidate((context.tenant, lease_id))
         self._fingerprints.add_request(tracked)
         self._waiting.arrived(tracked)
 
@@ -176,6 +188,8 @@ class SchedulerHalf:
         self._times.planned(step, self._requests, now)
         tiers = self._waiting.tiers
         if self._fingerprints.may_use_tiers:
+            if self._is_pool_ready:
+                self._operator.plan_step(now)
             tiers.plan_step()
         loads, stores = self._movers.transfers.plan_step()
         only_waits = not scheduled and self._all_wait()
@@ -203,6 +217,7 @@ class SchedulerHalf:
     def end_step(self) -> Sequence[Event]:
         """Returns the step's KV events."""
         self._blocks.postpone_reuse()
+        self._operator.end_step()
         self._times.ended(self._clock())
         return self._observer.events.take()
 
@@ -217,6 +232,7 @@ class SchedulerHalf:
         self._ram.now = self._clock()
         stored_chunks = self._movers.stores.finish(tracked, has_blocks)
         self._follow_hints(tracked, stored_chunks)
+        reply = self._operator.finished(tracked, stored_chunks)
         self._observer.finished(tracked)
         tracked.enter(Phase.FINISHED)
         self._movers.lost_blocks(tracked)
@@ -225,11 +241,11 @@ class SchedulerHalf:
         if self._withdrawn:
             self._withdrawn.finished(request)
         self._ram.request_finished(tracked.context)
-        reply = params.explain(
+        reply |= params.explain(
             request, tracked.context, tracked.breakdown, self._settings.allow_explain
         )
         params.keep_only_small(tracked.context)
-        return reply
+        return reply or None
 
     def _follow_hints(self, tracked: Tracked, stored_chunks: int) -> None:
         """When the request ends, so that they cover its answer, and their time starts now."""
@@ -238,7 +254,7 @@ class SchedulerHalf:
             self._ram.hints.foresee(context, hints.returns_in_s)
         for lease_id, ttl_s in hints.retains.items() if stored_chunks else ():
             if not self._ram.hints.retain(
-                context.tenant, lease_id, tracked.current_keys(), stored_chunks, ttl_s
+                context, lease_id, tracked.current_keys(), stored_chunks, ttl_s
             ):
                 _warn("A cpu.retain hint was not granted: too much is retained already.")
 
@@ -249,9 +265,9 @@ class SchedulerHalf:
     @property
     def is_busy(self) -> bool:
         """Whether steps are needed to send orders or fetch reports. Stuck jobs don't count."""
-        return bool(
-            self._jobs.unfinished or self._movers.transfers.is_busy or self._observer.events.is_busy
-        )
+        if self._jobs.unfinished or self._movers.transfers.is_busy or self._observer.events.is_busy:
+            return True
+        return self._operator.is_busy and self._fingerprints.may_use_tiers
 
     def take_metrics(self) -> dict[str, Any]:
         return self._observer.take_metrics(self._blocks.quarantined_blocks)
@@ -261,8 +277,11 @@ class SchedulerHalf:
         self._movers.reset()
         self._ram.reset()
         self._waiting.tiers.reset()
+        self._operator.reset()
         self._fingerprints.emptied()
 
     def shutdown(self) -> None:
+        if lost := self._movers.transfers.unfinished_writes:
+            logger.warning("The engine has stopped before %d writes to KV tiers had ended.", lost)
         self._observer.shutdown()
         self._ram.shutdown()

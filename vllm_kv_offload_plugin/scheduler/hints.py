@@ -1,6 +1,7 @@
 """What a client says of its request's future, in vLLM's `kv_hints` or in `kv_transfer_params`."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ..cache.context import ReqContext
@@ -12,7 +13,7 @@ _LONGEST_TTL_S = 3600.0
 _LONGEST_LEASE_ID = 256
 _LATEST_RETURN_S = 86_400.0
 _MOST_ACTIONS = 64
-_ACTIONS = ("cpu.retain", "cpu.release", "cpu.returns", "cpu.finished")
+_ACTIONS = ("cpu.retain", "cpu.release", "cpu.invalidate", "cpu.returns", "cpu.finished")
 
 _warn = ThrottledWarning()
 
@@ -23,20 +24,30 @@ class Hints(NamedTuple):
     releases: list[str]
     returns_in_s: float | None
     """From the request's end. Infinity for a conversation that is finished."""
+    invalidations: Sequence[str] = ()
+    stores_nothing: bool = False
 
 
 _NO_HINTS = Hints({}, [], None)
 
 
-def hints_of(context: ReqContext) -> Hints:
+def hints_of(context: ReqContext, session_id: str | None = None) -> Hints:
     """Of two that contradict each other, the later one holds."""
     if context.kv_hints is None and not context.kv_transfer_params:
         return _NO_HINTS
     retains: dict[str, float] = {}
-    releases, returns_in_s = [], _from_params(context)
+    releases, returns_in_s = list[str](), _from_params(context)
+    invalidations, stores_nothing = list[str](), False
     for name, payload in _actions(context.kv_hints):
         lease_id, ttl_s = payload.get("lease_id"), payload.get("ttl_s")
-        if name == "cpu.finished":
+        if lease_id is None and name != "cpu.invalidate":
+            lease_id = session_id
+        if name == "cpu.invalidate" and "scope" in payload:
+            if payload["scope"] == "request" and "lease_id" not in payload:
+                stores_nothing = True
+            else:
+                _warn('Ignoring a cpu.invalidate hint: give a lease_id, or the scope "request".')
+        elif name == "cpu.finished":
             returns_in_s = math.inf
         elif name == "cpu.returns":
             if _is_duration(payload.get("in_s")):
@@ -49,8 +60,8 @@ def hints_of(context: ReqContext) -> Hints:
             retains[lease_id] = min(ttl_s or _DEFAULT_TTL_S, _LONGEST_TTL_S)
         else:
             retains.pop(lease_id, None)
-            releases.append(lease_id)
-    return Hints(retains, releases, returns_in_s)
+            (releases if name == "cpu.release" else invalidations).append(lease_id)
+    return Hints(retains, releases, returns_in_s, invalidations, stores_nothing)
 
 
 def _from_params(context: ReqContext) -> float | None:

@@ -6,6 +6,7 @@ from itertools import islice
 from typing import Any, cast
 from weakref import WeakSet
 
+from ..cache.authors import author_of
 from ..cache.context import ReqContext
 from ..logs import ThrottledWarning
 from ..observe.breakdown import Breakdown
@@ -32,16 +33,19 @@ def context_of(
         _warn("Ignoring kv_transfer_params %s: it must be an object.", reprlib.repr(params))
         params = {}
     priority = checked(params, "priority", 0, "a whole number", lambda value: type(value) is int)
+    if tenants is None:
+        tenant = checked(params, "tenant", None, "a short string", _is_name)
+    else:
+        tenant = tenant_of(request.cache_salt, tenants)
     return ReqContext(
         request.request_id,
         dict(params),
         request.num_prompt_tokens,
-        checked(params, "tenant", None, "a short string", _is_name)
-        if tenants is None
-        else tenant_of(request.cache_salt, tenants),
+        tenant,
         min(max(priority, priority_range[0]), priority_range[1]),
         request.kv_hints,
         now,
+        author_of(tenant, request.cache_salt),
     )
 
 
@@ -59,15 +63,15 @@ def keep_only_small(context: ReqContext) -> None:
 
 def explain(
     request: Request, context: ReqContext, breakdown: Breakdown, is_allowed: bool
-) -> dict[str, Any] | None:
-    """The `kv_transfer_params` of the response."""
+) -> dict[str, Any]:
+    """For the `kv_transfer_params` of the response."""
     if context.kv_transfer_params.get("explain") is not True:
-        return None
+        return {}
     if not is_allowed:
         _warn("Ignoring explain in kv_transfer_params, since allow_explain is not set.")
-        return None
+        return {}
     if not breakdown.is_final or request in _explained:
-        return None
+        return {}
     _explained.add(request)
     return {"explain": breakdown.for_client()}
 

@@ -46,7 +46,7 @@ class Tracked:
     ) -> None:
         self.request = request
         self.context = context
-        self.hints = hints_of(context)
+        self.hints = hints_of(context, request.session_id)
         self.phase = Phase.QUEUED
         self.breakdown = Breakdown()
         self.hit_tokens: int | None = None
@@ -59,6 +59,8 @@ class Tracked:
             self.max_load_tokens = params.token_limit(context, "max_load_tokens")
             self.max_offload_tokens = params.token_limit(context, "max_offload_tokens")
             self.awaits_prefill = params.flag(context, "await_prefill")
+        if self.hints.stores_nothing:
+            self.max_offload_tokens = 0
         self._model = model
         self._device = device
         self._keys = Keys()
@@ -139,6 +141,11 @@ class Tracked:
     @property
     def length(self) -> int:
         return self.request.num_tokens
+
+    @property
+    def is_kept(self) -> bool:
+        """Whether a pin or a hint will keep its KV in RAM."""
+        return self.context.is_pinned or bool(self.hints.retains)
 
     def owner(self) -> Owner:
         return Owner(self.context, self.current_keys(), self._origin(), self.breakdown)

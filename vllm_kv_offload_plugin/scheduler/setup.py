@@ -17,12 +17,18 @@ from ..storage.format.grid import pack_chunks, span_chunks
 from ..storage.tier import Tier
 from ..tiering.link import TierLink, TierTraits
 from ..tiering.prefetch import Patience, Prefetches
+from ..tiering.preloads import Preloads
 from ..tiering.tasks import TierOrder
 from ..tiering.transit import transit_frames
 from ..tiering.writes import Writer
 from ..vllm.model import Model
+from .moving.movers import Movers
 from .moving.transfers import Transfers
 from .observer import Observer
+from .operator.dispatch import Operator
+from .operator.eraser import Eraser
+from .operator.pinner import Pinner
+from .operator.warm_start import WarmStart
 from .queue.tiers import Tiers
 
 # Of lookup_timeout_s, for a prefill engine's writes. The rest is for reading what has come.
@@ -117,3 +123,13 @@ def link_tiers(
     readable = [link for link in links if link.traits.reads]
     prefetches = Prefetches(readable, ram, sum(plan.frame_bytes), transfers.read, patience)
     return Tiers(links, outbox, ram, prefetches, writers), writers
+
+
+def open_operator(
+    settings: Settings, plan: PoolPlan, ram: Ram, tiers: Tiers, movers: Movers, eraser: Eraser
+) -> Operator:
+    preloads, frame_bytes = Preloads(ram, tiers.prefetches), sum(plan.frame_bytes)
+    most_bytes = settings.max_pinned_bytes
+    pinner = Pinner(ram, tiers.links, preloads, movers.backups, frame_bytes, most_bytes)
+    warm_start = WarmStart(ram, tiers.links if settings.warm_start else (), preloads)
+    return Operator(eraser, pinner, warm_start, preloads)

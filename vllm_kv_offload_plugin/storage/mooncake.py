@@ -42,6 +42,7 @@ class MooncakeTier(Tier):
     Settings = MooncakeSettings
     settings: MooncakeSettings
     pack_bytes = LARGE_PACK_BYTES
+    runs_in_helper = True
 
     def __init__(self, settings: MooncakeSettings) -> None:
         super().__init__(settings)

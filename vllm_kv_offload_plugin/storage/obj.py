@@ -7,7 +7,7 @@ from pydantic import Field, SecretStr, field_validator
 from .. import migration
 from ..config import Place, StrictSettings
 from .s3 import S3Settings, S3Tier
-from .tier import TierSettings
+from .tier import ExpiringSettings, TierSettings
 
 
 class _StoreConfig(StrictSettings):
@@ -32,7 +32,7 @@ class _StoreConfig(StrictSettings):
         return params
 
 
-class ObjSettings(TierSettings):
+class ObjSettings(ExpiringSettings):
     _refused_values = migration.REFUSED_CLIENTS
 
     client: Literal["nixl-obj"] = "nixl-obj"
@@ -42,6 +42,7 @@ class ObjSettings(TierSettings):
 
 class ObjTier(S3Tier):
     Settings: ClassVar[type[TierSettings]] = ObjSettings
+    runs_in_helper = True
 
     def __init__(self, settings: ObjSettings) -> None:
         store = self._store = settings.store_config
@@ -53,6 +54,7 @@ class ObjTier(S3Tier):
         }
         common = settings.model_dump(exclude={"store_config", "client"})
         super().__init__(S3Settings.parse(common | own, "store_config"))
+        self.given_settings = settings
 
     @property
     def secrets(self) -> list[str]:

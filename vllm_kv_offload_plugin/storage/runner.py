@@ -1,4 +1,4 @@
-"""Runs one tier's jobs on threads, with deadlines. Only the model's thread calls it."""
+"""Runs one tier's jobs on threads, with deadlines. Only one thread calls it."""
 
 import threading
 import time
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from ..config import ConfigError
 from ..logs import logger
+from .expiry import Expiry
 from .format.record import KEY_BYTES
 from .health import Health, describe
 from .threads import Threads
@@ -16,7 +17,7 @@ from .tier import Tier
 from .work import Lane, Progress
 
 # Only a tier that hangs takes this long: one that is down says so sooner.
-_OPEN_TIMEOUT_S = 60.0
+OPEN_TIMEOUT_S = 60.0
 # The first probes find every cache cold, on a host that is still busy with the start.
 _FIRST_PROBE_PATIENCE = 8
 # A busy host can make one probe late. Several in a row mean that the tier is slow.
@@ -55,8 +56,15 @@ class _Job:
 
 
 class TierRunner:
-    def __init__(self, tier: Tier, name: str, clock: Callable[[], float]) -> None:
-        self.tier = tier
+    def __init__(
+        self,
+        tier: Tier,
+        name: str,
+        clock: Callable[[], float],
+        on_end: Callable[[], None] | None = None,
+    ) -> None:
+        self.tier, self._on_end = tier, on_end
+        self._expiry = Expiry(tier, name)
         self._name = name
         self._clock = clock
         self._threads = {lane: Threads(lane.value, n) for lane, n in _THREAD_COUNTS.items()}
@@ -82,7 +90,7 @@ class TierRunner:
                 self.tier.contains([bytes(KEY_BYTES)])
 
         try:
-            self._threads[Lane.PROBE].submit(warm_up).result(_OPEN_TIMEOUT_S)
+            self._threads[Lane.PROBE].submit(warm_up).result(OPEN_TIMEOUT_S)
         except ConfigError:
             raise
         except Exception as error:  # A server that is down now may be up later.
@@ -100,6 +108,7 @@ class TierRunner:
                 if not self._is_open:
                     self.tier.open()
                     self._is_open = True
+                    self._expiry.start()
 
     def submit(self, job_id: int, lane: Lane, work: Work, timeout_s: float) -> None:
         now = self._clock()
@@ -115,6 +124,8 @@ class TierRunner:
         job.future = self._threads[lane].submit(
             lambda: self._run(job_id, job, work, now + timeout_s)
         )
+        if on_end := self._on_end:
+            job.future.add_done_callback(lambda _: on_end())
 
     def _run(self, job_id: int, job: _Job, work: Work, stop_at: float) -> Any:
         def go_on() -> bool:
@@ -204,17 +215,21 @@ class TierRunner:
         is_up = all(health.is_up for health in self._health.values())
         return Ending(job_id, Progress() if job.stuck else job.progress, is_up, **outcome)
 
-    def close(self, flush_until: float) -> bool:
-        """Let writes finish until then. Returns whether no job touches the pool any more."""
+    def close(self, flush_s: float) -> bool:
+        """Let writes finish for so long. Returns whether no job touches the pool any more."""
+        flush_until = self._clock() + flush_s
+        self._expiry.stop()
         for job in self._jobs.values():
             if job.lane is not Lane.WRITE:
                 job.future.cancel()
                 job.stuck = True
         while not (quiet := all(job.future.done() for job in self._jobs.values())):
             if self._clock() >= flush_until:
-                logger.warning(
-                    "KV tier %s was not flushed in time. Its last stores are lost.", self._name
-                )
+                writes = [job for job in self._jobs.values() if job.lane is Lane.WRITE]
+                if lost := sum(not job.future.done() for job in writes):
+                    logger.warning(
+                        "KV tier %s was not flushed in time. %d writes are lost.", self._name, lost
+                    )
                 break
             time.sleep(0.005)
         for job in self._jobs.values():

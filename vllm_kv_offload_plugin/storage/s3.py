@@ -14,11 +14,21 @@ from pydantic import Field, field_validator
 from ..config import ConfigError, Count, Place
 from ..logs import ThrottledWarning
 from .threads import Threads
-from .tier import LARGE_PACK_BYTES, Listing, Record, Tier, TierSettings, key_named, require_extra
+from .tier import (
+    LARGE_PACK_BYTES,
+    ExpiringSettings,
+    Listing,
+    Record,
+    Tier,
+    TierSettings,
+    key_named,
+    require_extra,
+)
 
 _PARALLEL_REQUESTS = 32
 # S3 keeps no time of use, so an object that is used is copied onto itself, once in such a period.
 _USE_PERIOD_S = 600
+_PERIODS_IN_A_TTL = 8
 _REMEMBERED_KEYS = 100_000
 _BUSY = (408, 429)
 _BEYOND_THE_END = 416
@@ -31,7 +41,7 @@ _CREDENTIAL_PAUSES_S = (0.5, 1.5)
 _warn = ThrottledWarning()
 
 
-class S3Settings(TierSettings):
+class S3Settings(ExpiringSettings):
     locality: Literal["LOCAL", "REMOTE"] | None = "REMOTE"
     bucket: str = Field(pattern=r"^[\w.\-]+$", description="the bucket's name, without s3://")
     prefix: str = "kv-offload"
@@ -55,6 +65,7 @@ class S3Tier(Tier):
     Settings: ClassVar[type[TierSettings]] = S3Settings
     settings: S3Settings
     pack_bytes = LARGE_PACK_BYTES
+    runs_in_helper = True
     lists_foreign_values = True  # Other programs name objects by their SHA-256 too.
 
     def __init__(self, settings: S3Settings) -> None:
@@ -63,6 +74,8 @@ class S3Tier(Tier):
         self.record_tokens = settings.tokens_per_object
         self._lock = threading.Lock()
         self.use_period_s = _USE_PERIOD_S
+        if settings.ttl_s:
+            self.use_period_s = min(_USE_PERIOD_S, max(settings.ttl_s // _PERIODS_IN_A_TTL, 1))
         self._periods: LRUCache[bytes, int] = LRUCache(_REMEMBERED_KEYS)
         """In which each object was last written, as far as we have seen."""
         self._client: Any = None
@@ -159,7 +172,10 @@ class S3Tier(Tier):
         return self._lookups.map(self._exists, keys)
 
     def _exists(self, key: bytes) -> bool:
-        return self._request("head_object", key) is not None
+        if (head := self._request("head_object", key)) is None:
+            return False
+        ttl_s = self.settings.ttl_s
+        return not ttl_s or bool(head["LastModified"].timestamp() > time.time() - ttl_s)
 
     def refresh(self, records: Sequence[Record]) -> list[bool]:
         stale = [record.key for record in records if not self._is_marked(record.key)]

@@ -9,16 +9,16 @@ from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import field_validator
+from pydantic import Field, field_validator
 
 from .. import migration
-from ..config import AccessMode, ConfigError, Size, StrictSettings
+from ..config import AccessMode, ConfigError, Count, Size, StrictSettings
 
 Buffer: TypeAlias = NDArray[np.uint8]
 
 PAGE_BYTES = 4096
 LARGE_PACK_BYTES = 16 << 20
-"""For stores that are known to take it. Each record costs a millisecond or so of the GIL."""
+"""For stores that are known to take it. Each record costs a millisecond or so of Python."""
 _VARIABLE = re.compile(r"[A-Za-z_]\w*")
 _KEY_NAME = re.compile(r"[0-9a-f]{64}")
 
@@ -86,6 +86,12 @@ class TierSettings(StrictSettings):
         return self.access_mode != "read"
 
 
+class ExpiringSettings(TierSettings):
+    """Of a tier that lets a value miss once it has not been used for `ttl_s`."""
+
+    ttl_s: Count | None = Field(None, ge=1)
+
+
 class Tier(ABC):
     """A store of opaque values under 32-byte keys, which may lose or damage any of them.
 
@@ -110,9 +116,17 @@ class Tier(ABC):
     lists_foreign_values: bool = False
     """Whether `scan` may list other programs' values. Commands then spare what has no label."""
 
+    runs_in_helper: ClassVar[bool] = False
+    """Whether each worker runs it in a helper process, where it takes nothing of the model's GIL.
+
+    It is made there anew from its settings, so its class must be importable. Not inherited.
+    """
+
     def __init__(self, settings: Any) -> None:
         """Must not connect or touch anything: the scheduler makes one too, to check settings."""
         self.settings: TierSettings = settings
+        self.given_settings: TierSettings = settings
+        """Those that make another like it."""
 
     @property
     def secrets(self) -> Sequence[str]:

@@ -27,8 +27,8 @@ class Part(NamedTuple):
     """All the blocks that were cut into plain records together."""
 
 
-RecordName = tuple[int, int, int, bytes]
-"""A group, a start, an end, and keys.
+RecordName = tuple[int, int, int, bytes, bytes]
+"""A group, a start, an end, keys, and an author.
 
 For a plain record, these are blocks and the last chunk's key. For full attention, they are chunks
 from a multiple of `pack_chunks` up to the next at most, and the keys of all.
@@ -82,3 +82,5 @@ class Progress:
     missing: dict[int, int] = field(default_factory=dict)
     """By the position of an audit's name: the chunk from which the tier lacks it."""
     usage: tuple[int, int] | None = None
+    listed: bytes | None = None
+    """The list that was asked for, if the tier has one that is news."""

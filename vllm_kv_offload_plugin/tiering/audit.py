@@ -43,10 +43,10 @@ class Auditor:
                 _COSTLY_INTERVAL_S,
             )
 
-    def written(self, origin: Origin, parts: Iterable[Part]) -> None:
+    def written(self, origin: Origin, author: bytes, parts: Iterable[Part]) -> None:
         for part in parts:
             group, new = part.group, []
-            for blocks, name in self._names(origin.keys, part):
+            for blocks, name in self._names(origin.keys, author, part):
                 for number in self._announcer.chunks_ended_by(group, blocks):
                     chunk = group, origin.keys[number]
                     if self._records.pop(chunk, None) is None:
@@ -56,20 +56,21 @@ class Auditor:
             self._announcer.stored(origin, group, new)
         self._remove(list(islice(self._records, max(len(self._records) - _MOST_CHUNKS, 0))))
 
-    def _names(self, keys: Keys, part: Part) -> Iterator[tuple[range, RecordName]]:
+    def _names(self, keys: Keys, author: bytes, part: Part) -> Iterator[tuple[range, RecordName]]:
         """The part's blocks, by what an audit asks about at once."""
         group, traits = self._layout.groups[part.group], self._tier.traits
         size = self._layout.chunk_tokens // group.block_tokens
         if group.is_sparse:
             for blocks in record_blocks_of(part.extent, part.blocks, traits.span * size):
-                yield blocks, (part.group, blocks.start, blocks.stop, keys[blocks.stop // size - 1])
+                last_key = keys[blocks.stop // size - 1]
+                yield blocks, (part.group, blocks.start, blocks.stop, last_key, author)
             return
         for blocks in record_blocks_of(part.blocks, part.blocks, traits.pack_chunks * size):
             start, stop = (
                 blocks.start // size // traits.pack_chunks * traits.pack_chunks,
                 blocks.stop // size,
             )
-            yield blocks, (part.group, start, stop, bytes(keys.between(start, stop)))
+            yield blocks, (part.group, start, stop, bytes(keys.between(start, stop)), author)
 
     def plan_step(self) -> None:
         if not self._records or self._ram.now < self._next_at:
@@ -77,7 +78,7 @@ class Auditor:
         self._next_at = float("inf")
         self._asked = dict(islice(self._records.items(), self._at_once))
         names = list(dict.fromkeys(name for name, _ in self._asked.values()))
-        self._tier.send(Keys(), Audit(names), partial(self._answered, names))
+        self._tier.send(None, Audit(names), partial(self._answered, names))
 
     def _answered(self, names: list[RecordName], ended: Ended) -> None:
         found = [

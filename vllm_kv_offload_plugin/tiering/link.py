@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ..cache.authors import NOBODY
 from ..cache.forecast.costs import Rate
 from ..cache.keys import Keys
 from ..jobs import Job, JobTable, OnStuck
 from ..observe import metrics
+from .request import Owner
 from .tasks import Read, Task, TierDetail, TierOrder, Write
 
 
@@ -56,13 +58,14 @@ class TierLink:
 
     def send(
         self,
-        keys: Keys,
+        owner: Owner | None,
         task: Task,
         then: Callable[[Ended], None],
         on_stuck: OnStuck | None = None,
     ) -> None:
         job_id = self._jobs.add(lambda job: then(self._learn_from(job, task)), on_stuck)
-        self._outbox.append(TierOrder(job_id, self.traits.position, keys, task))
+        keys, author = (owner.keys, owner.context.author) if owner else (Keys(), NOBODY)
+        self._outbox.append(TierOrder(job_id, self.traits.position, keys, task, author))
 
     def count(self, counter: str, amount: float = 1) -> None:
         self._tally.add(metrics.series(counter, self.traits.label), amount)

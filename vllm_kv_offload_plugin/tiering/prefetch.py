@@ -84,6 +84,9 @@ class Prefetches:
         self._held_frames = 0
         self._probes_left = _MOST_PROBES_IN_A_STEP
 
+    def __contains__(self, context: ReqContext) -> bool:
+        return context in self._all
+
     def add(self, request: TierRequest) -> None:
         tiers = [tier for tier in self._tiers if request.may_load_from(tier.traits.locality)]
         if self._tiers and not tiers:
@@ -259,7 +262,7 @@ class Prefetches:
         task = Probe(Search(len(keys), dense_end, wanted, request.length))
         for tier in prefetch.tiers:
             then = partial(self._probed, request.context, prefetch.unanswered, tier)
-            tier.send(keys, task, then)
+            tier.send(owner, task, then)
 
     def _probed(
         self, context: ReqContext, asked: set[TierLink], tier: TierLink, job: Ended

@@ -1,9 +1,10 @@
 """Remembers conversations that are said to return, to fetch them from the tiers in time."""
 
 import heapq
-from collections.abc import Iterator
+import math
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field, replace
-from itertools import count
+from itertools import count, filterfalse
 
 from ..cache.context import ReqContext
 from ..observe.breakdown import Breakdown
@@ -16,14 +17,14 @@ _MOST_RETURNS, _MOST_CHUNKS = 10_000, 1 << 20
 
 
 @dataclass(eq=False, slots=True)
-class _Return:
-    """Stands in for a conversation's next request, which will begin with all of the last one."""
+class Expected:
+    """Stands in for a request that will begin with all of an earlier one."""
 
     context: ReqContext
     last: Owner
     length: int
-    localities: set[str | None]
-    overdue_at: float
+    barred_localities: Container[str | None] = ()
+    overdue_at: float = math.inf
     breakdown: Breakdown = field(default_factory=Breakdown)
     awaits_prefill: bool = False
 
@@ -37,13 +38,13 @@ class _Return:
         return self.length
 
     def may_load_from(self, locality: str | None) -> bool:
-        return locality in self.localities
+        return locality not in self.barred_localities
 
 
 class Returns:
     def __init__(self, localities: set[str | None]) -> None:
         self._localities = localities
-        self._heap: list[tuple[float, int, _Return]] = []
+        self._heap: list[tuple[float, int, Expected]] = []
         self._serial = count()
         self._chunks = 0
 
@@ -53,11 +54,11 @@ class Returns:
         if len(self._heap) >= _MOST_RETURNS or self._chunks + len(owner.keys) > _MOST_CHUNKS:
             return False
         context = replace(request.context, kv_hints=None)
-        entry = _Return(
+        entry = Expected(
             context,
             owner._replace(context=context),
             request.length,
-            set(filter(request.may_load_from, self._localities)),
+            set(filterfalse(request.may_load_from, self._localities)),
             now + 2 * in_s,
         )
         heapq.heappush(self._heap, (now + in_s * _FETCHED_AT, next(self._serial), entry))

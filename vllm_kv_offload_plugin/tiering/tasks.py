@@ -8,6 +8,7 @@ from collections.abc import Container
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
+from ..cache.authors import NOBODY
 from ..cache.keys import Keys
 from ..storage.work import Holdings, Lane, Part, Progress, RecordName, Search
 
@@ -26,9 +27,6 @@ class Task(ABC):
     def concerns(self, groups: Container[int]) -> bool:
         """Whether a worker with layers of only these groups has anything to do."""
         return True
-
-    def give_up(self, progress: Progress) -> None:  # noqa: B027
-        """Instead of `run`, on a worker that can't name the request's records."""
 
 
 @dataclass
@@ -63,9 +61,6 @@ class Write(Task):
     def run(self, tier: TierAccess) -> None:
         tier.write(self.parts, self.used_ns, self.most_bytes)
 
-    def give_up(self, progress: Progress) -> None:
-        progress.dropped_records, progress.first_missing = 1, 0
-
 
 @dataclass
 class Audit(Task):
@@ -75,8 +70,26 @@ class Audit(Task):
     def run(self, tier: TierAccess) -> None:
         tier.find_missing(self.names)
 
-    def give_up(self, progress: Progress) -> None:
-        progress.missing = dict.fromkeys(range(len(self.names)), 0)
+
+@dataclass
+class ReadList(Task):
+    lane = Lane.READ
+    name: str
+    known_head: bytes
+
+    def run(self, tier: TierAccess) -> None:
+        tier.read_list(self.name, self.known_head)
+
+
+@dataclass
+class WriteList(Task):
+    lane = Lane.WRITE
+    name: str
+    content: bytes
+    used_ns: int
+
+    def run(self, tier: TierAccess) -> None:
+        tier.write_list(self.name, self.content, self.used_ns)
 
 
 class TierOrder(NamedTuple):
@@ -84,6 +97,7 @@ class TierOrder(NamedTuple):
     tier: int
     keys: Keys
     task: Task
+    author: bytes = NOBODY
 
 
 class TierDetail(NamedTuple):

@@ -37,6 +37,8 @@ class Writer:
         self._budget = WriteBudget(daily) if daily else None
         self._ram = ram
         self._frame_bytes = frame_bytes
+        self.authors_in_flight: dict[object, bytes] = {}
+        """Of each job that may yet put KV in the tier, stuck ones included."""
 
     def write(
         self,
@@ -56,18 +58,36 @@ class Writer:
             granted = budget.reserve(ram.history.appraise(owner.keys, end), wanted, ram.now)
             most_bytes = granted / pools if granted < wanted else math.inf
 
+        def landed() -> None:
+            self.authors_in_flight.pop(landed, None)
+
+        def stuck() -> Callable[[], None]:
+            release = on_stuck() if on_stuck else None
+
+            def unstuck() -> None:
+                landed()
+                if release:
+                    release()
+
+            return unstuck
+
         def ended(job: Ended) -> None:
+            if not job.is_stuck:
+                landed()
             if budget and size:
                 budget.settle(granted, granted if job.is_stuck else job.size, ram.now)
             short = [d.progress for d in job.details if d.progress.dropped_records]
             first_missing = min((p.first_missing for p in short), default=len(owner.keys))
             written = Written(job.success and not short, first_missing * job.success)
             if self.auditor and owner.origin:
-                self.auditor.written(owner.origin, self._present(parts, written))
+                self.auditor.written(
+                    owner.origin, owner.context.author, self._present(parts, written)
+                )
             then(written)
 
-        task = Write(parts, used_ns, most_bytes)
-        self.tier.send(owner.keys, task, ended, on_stuck)
+        if author := owner.context.author:
+            self.authors_in_flight[landed] = author
+        self.tier.send(owner, Write(parts, used_ns, most_bytes), ended, stuck)
 
     def _chunk(self, part: Part, block: int) -> int:
         layout = self._ram.layout

@@ -18,6 +18,7 @@ class Request(Protocol):
     kv_transfer_params: object
     """Client input."""
     kv_hints: Any
+    session_id: str | None
     lora_request: Lora | None
     cache_salt: str | None
     mm_features: Sequence[Any]

@@ -56,6 +56,7 @@ def claim_share(
     tier_bytes: int = 0,
     *,
     defers: bool = False,
+    has_helpers: bool = False,
 ) -> Share:
     """Every worker calls this. `tier_bytes` is what tiers may take of the host's memory."""
     host, block_bytes = socket.gethostname(), pages.block_bytes
@@ -82,6 +83,8 @@ def claim_share(
     )
     pool = None
     if any(block_bytes):
+        if has_helpers and shared_fd is None:
+            shared_fd = SharedFile.create().fd
         pool = HostPool(
             plan.frame_count, frame_bytes[owner], plan.block_frames, shared_fd, defers=defers
         )

@@ -18,6 +18,7 @@ from ..storage.tier import Tier
 from .adapters import AdapterDigests
 from .checks import Checks, Weights
 from .half import WorkerHalf
+from .helper.jobs import runs_apart
 from .identity import Identity
 from .naming import Naming
 from .ranks import Peers, claim_share
@@ -52,9 +53,14 @@ def start_worker(
     check_pinning: Callable[[int], None] = lambda pool_bytes: None,
 ) -> tuple[WorkerHalf, Handshake]:
     settings, layout = spec.settings, spec.layout
-    tier_bytes = sum(tier.host_bytes() for tier in storage.tiers) if storage else 0
     share = claim_share(
-        peers, layout, pages, settings.cpu_bytes_to_use, tier_bytes, defers=settings.async_init
+        peers,
+        layout,
+        pages,
+        settings.cpu_bytes_to_use,
+        sum(tier.host_bytes() for tier in storage.tiers) if storage else 0,
+        defers=settings.async_init,
+        has_helpers=storage is not None and any(map(runs_apart, storage.tiers)),
     )
     pool = share.pool
     check_pinning(pool.size if pool else 0)
@@ -69,7 +75,7 @@ def start_worker(
         naming, chunk_bytes = _name_records(storage, fingerprint, layout, pages, pool, peers)
         groups = [group for group, size in enumerate(pages.block_bytes) if size]
         own = storage.tiers if pool and share.stores else ()
-        tiers = TierWorker(own, layout, groups, naming, settings, clock)
+        tiers = TierWorker(own, layout, groups, naming, settings, clock, pool.fd if pool else None)
     checks = Checks(weights, sources.adapters, tiers, peers, sources.shortest_update_s, clock)
     handler_name = type(handler).__name__ if handler else None
     return (

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import NamedTuple
 
+from ..authors import names_of
 from ..context import ReqContext
 from ..host_cache import HostCache
 from ..keys import Keys
@@ -57,14 +58,11 @@ class Hints:
                 run.is_finished = True
 
     def retain(
-        self, tenant: str | None, lease_id: str, keys: Keys, chunks: int, ttl_s: float
+        self, context: ReqContext, lease_id: str, keys: Keys, chunks: int, ttl_s: float
     ) -> bool:
         """Add a prefix to a retention, and extend its life. Returns False if it does not fit."""
-        cache, name, account = (
-            self._cache,
-            (tenant, lease_id),
-            self._cache.index.accounts.of(tenant),
-        )
+        cache, name = self._cache, (context.tenant, lease_id)
+        account = cache.index.accounts.of(context.tenant)
         retention = self._by_name.get(name) or _Retention(0.0, account.number)
         covered = [
             p for p in retention.paths if p.chunks <= chunks and keys[p.chunks - 1] == p.last_key
@@ -78,7 +76,8 @@ class Hints:
             and self._paths - len(covered) < _MOST_PATHS
         )
         if fits:
-            path = _Path(keys[chunks - 1], chunks, frames, ReqContext("retention"))
+            holder = ReqContext("retention", author=context.author)
+            path = _Path(keys[chunks - 1], chunks, frames, holder)
             cache.lease(keys, chunks, path.holder)
             self.frames += frames
             self._by_account[account.number] += frames
@@ -102,6 +101,23 @@ class Hints:
                 self._expiries = []
                 for other in self._by_name:
                     self._schedule(other)
+
+    def invalidate(self, name: Hashable) -> None:
+        """Release it, and drop its KV as far as no other conversation or tenant has that."""
+        cache, retention = self._cache, self._by_name.get(name)
+        if retention is None:
+            return
+        tips = [lease.tip for p in retention.paths if (lease := cache.lease_of(p.holder))]
+        self.release(name)
+        for run in (run for tip in tips for run in reversed(tip.path())):
+            if not (run.users or run.resident_children) and run.account == retention.account:
+                cache.index.drop(run)
+
+    def release_authored(self, name: bytes) -> None:
+        """By an erased tenant or salt."""
+        for own, retention in list(self._by_name.items()):
+            if any(name in names_of(path.holder.author) for path in retention.paths):
+                self.release(own)
 
     def expire(self) -> None:
         while self._expiries and self._expiries[0][0] <= (now := self._cache.now):

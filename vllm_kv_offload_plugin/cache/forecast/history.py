@@ -1,5 +1,7 @@
 """What the cache has seen of a request's chunks, and what it concludes from that."""
 
+from heapq import heappop, heappush
+from itertools import count
 from typing import NamedTuple
 
 from ..context import ReqContext
@@ -64,6 +66,24 @@ class History:
         seen_again = max((run.end for run in tip.path() if run.sightings > 1), default=0)
         value = index.policy.value(self._cache.appraise(tip), index.now) if known else 0.0
         return Appraisal(value, 2 * min(seen_again, known) >= chunks)
+
+    def most_used(self, most_chunks: float, most_runs: int) -> list[tuple[Keys, bytes]]:
+        """The prefixes that most requests had, and their authors. Each end was in two at least."""
+        order, chosen = count(), list[Run]()
+        heap = [(0, 0, 0, self._cache.index.root)]
+        while heap and len(chosen) <= most_runs:
+            run = heappop(heap)[-1]
+            if run.length <= most_chunks:
+                most_chunks -= run.length
+                chosen.append(run)
+                for child in (child for child in run.children.values() if child.sightings > 1):
+                    heappush(heap, (-child.sightings, -child.last_used, next(order), child))
+        inner = {run.parent for run in chosen}
+        return [
+            (Keys.from_packed(b"".join(r.keys for r in tip.path()), len(tip.first_key)), tip.author)
+            for tip in chosen[1:]
+            if tip not in inner
+        ]
 
     def resume_points(
         self, keys: Keys, context: ReqContext, hit: int, end: int, *, keeps_end: bool = False

@@ -57,7 +57,7 @@ class Index:
         self._layout = layout
         self._units = units
         self._pool = pool
-        self._history_chunks = max(history_chunks, policy.history_chunks)
+        self.history_chunks = max(history_chunks, policy.history_chunks)
         self._most_forgettable = max(history_chunks // 2, _MOST_FORGETTABLE_RUNS)
         self._on_removal = on_removal
         self._forgettable = Ranking()
@@ -89,6 +89,13 @@ class Index:
             self._pool.free(held.frames_of(first, end))
             held.mark(MISS, first, end)
             self._announce_removal(run, group, first, end)
+
+    def drop(self, run: Run) -> None:
+        """Remove all that can be loaded of a run, in use or not."""
+        for group, held in enumerate(run.groups):
+            for state in (HIT, LOOSE):
+                self.remove(run, group, state, 0, len(held.states))
+        self.trim(run)
 
     def announce_removal_of_all(self) -> None:
         for run in self.root.descendants() if self._on_removal else ():
@@ -140,12 +147,13 @@ class Index:
             self._forgettable.discard(parent)
         return run
 
-    def enter(self, tip: Run, keys: Keys, stop: int, is_running: bool) -> Run:
+    def enter(self, tip: Run, keys: Keys, stop: int, is_running: bool, author: bytes) -> Run:
         """Extend a used path from `tip` to chunk `stop` of `keys`, and return its new tip."""
         run = self.reach(tip, keys, stop)
         entered: Run | None = run
         while entered is not None and entered is not tip:
             entered.users += 1
+            entered.author = author
             entered.running += is_running
             if entered.users == 1:
                 self.leased_chunks += entered.resident
@@ -388,7 +396,7 @@ class Index:
     def forget(self) -> None:
         while run := self._forgettable.lowest():
             history = self.known_chunks - self.resident_chunks - self.awaited_chunks
-            excess = history - self._history_chunks
+            excess = history - self.history_chunks
             if len(self._forgettable) > self._most_forgettable:
                 excess = run.length
             if excess <= 0:

@@ -131,6 +131,8 @@ class Run(Struct, gc=False, eq=False):
     """Set from the answer to the last request that contained it, until another arrives."""
     is_finished: bool = False
     """Whether the last request that contained it has said that its conversation is over."""
+    author: bytes = b""
+    """That of the last request that leased it."""
     note: Any = None
     """The policy's own. Both halves of a split run get the same one."""
 
@@ -223,7 +225,7 @@ class Run(Struct, gc=False, eq=False):
         upper.prompt_tokens, upper.running = self.prompt_tokens, self.running
         upper.waiters, upper.unspilled = self.waiters and self.waiters.copy(), self.unspilled
         upper.unspilled_children, upper.is_finished = int(bool(self.unspilled)), self.is_finished
-        upper.pause = self.pause
+        upper.pause, upper.author = self.pause, self.author
         upper.resident, upper.groups = min(self.resident, length), self.groups
         self.resident -= upper.resident
         self.groups = tuple(held.cut(length) for held in upper.groups) if self.resident else ()

@@ -3,10 +3,11 @@
 import time
 from collections.abc import Iterable, Sequence
 
+from ...cache.authors import names_of
 from ...cache.context import Purpose
 from ...cache.lookup import Answer, attention_end, longest_expected, with_attention
 from ...cache.ram import Ram
-from ...tiering.request import Stretch
+from ...tiering.request import Owner, Stretch
 from ...tiering.writes import Writer
 from ..requests import Tracked
 from .stretches import Stretches
@@ -52,6 +53,19 @@ class Backups:
         for writer in self._writers:
             own = [_whole_records(s, writer, ram) for s in stretches]
             self._transfers.write(owner, [s for s in own if s.blocks], writer, used_ns, asks)
+
+    def renew(self, owner: Owner, chunks: int) -> None:
+        """Mark a prefix in RAM as used, and write it again to a tier that has lost it."""
+        layout = self._ram.layout
+        needed = [(g, g.needed_blocks(chunks * layout.chunk_tokens)) for g in layout.groups]
+        stretches = [Stretch(group, own, (), own) for group, own in needed if own]
+        for writer in self._writers:
+            self._transfers.write(owner, stretches, writer, time.time_ns(), asks=False)
+
+    def writes_in_flight(self, name: bytes) -> int:
+        """Of an erased tenant or salt."""
+        authors = (each for w in self._writers for each in w.authors_in_flight.values())
+        return sum(name in names_of(author) for author in authors)
 
     def _at(
         self, tracked: Tracked, point: int, answers: Sequence[bytes], has_blocks: bool

@@ -25,12 +25,13 @@ class Loads:
         device: DeviceCache,
         ram: Ram,
         transfers: Transfers,
+        stretches: Stretches,
         spills: Spills,
         swaps: Swaps,
         in_step_frames: float,
     ) -> None:
         """Each step may load up to `in_step_frames` just before its forward pass."""
-        self._ram, self._transfers, self._stretches = ram, transfers, Stretches(model, device)
+        self._ram, self._transfers, self._stretches = ram, transfers, stretches
         self._spills, self._swaps = spills, swaps
         self._device_caches = device.enable_caching
         self.tails = PromptTails(model, device, ram, transfers) if model.has_tails else None

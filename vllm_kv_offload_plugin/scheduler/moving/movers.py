@@ -27,11 +27,12 @@ class Movers:
         in_step_frames: float,
     ) -> None:
         self.transfers = transfers
-        self.spills = spills = Spills(model, device, ram, transfers)
+        stretches = Stretches(model, device)
+        self.spills = spills = Spills(model, device, ram, transfers, stretches)
         self._swaps = swaps = Swaps(ram, spills, transfers)
-        self.loads = Loads(model, device, ram, transfers, spills, swaps, in_step_frames)
-        backups = Backups(ram, Stretches(model, device), transfers, writers) if writers else None
-        self.stores = Stores(model, device, ram, transfers, spills, backups)
+        self.loads = Loads(model, device, ram, transfers, stretches, spills, swaps, in_step_frames)
+        self.backups = Backups(ram, stretches, transfers, writers) if writers else None
+        self.stores = Stores(model, device, ram, transfers, stretches, spills, self.backups)
 
     def lost_blocks(self, tracked: Tracked) -> None:
         self.stores.end(tracked)

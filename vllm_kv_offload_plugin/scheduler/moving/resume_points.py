@@ -43,7 +43,7 @@ class ResumePoints:
             tracked.context,
             hit.stop // self._size,
             prompt,
-            keeps_end=self._has_tails or bool(tracked.hints.retains),  # A tail hangs on it.
+            keeps_end=self._has_tails or tracked.is_kept,  # A tail hangs on it.
         )
         if prompt in wanted:
             wanted.add(request.shared_prefix_boundary // self._size)

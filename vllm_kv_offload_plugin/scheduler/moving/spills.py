@@ -64,9 +64,10 @@ class Spills:
         device: DeviceCache,
         ram: Ram,
         transfers: Transfers,
+        stretches: Stretches,
     ) -> None:
         self._pool, self._blocks, self._ram = device.block_pool, transfers.blocks, ram
-        self._transfers, self._stretches = transfers, Stretches(model, device)
+        self._transfers, self._stretches = transfers, stretches
         self._layout = layout = model.layout
         self._dense = [group for group in layout.groups if not group.is_sparse]
         self._is_hybrid = len(self._dense) < len(layout.groups)
@@ -106,7 +107,7 @@ class Spills:
         """Whether a running request has just become one that can't be left to the device."""
         spilling = self._ram.spilling
         # A retained prefix must be in RAM, and a session's keys may change under a finished one.
-        is_special = tracked.hints.retains or tracked.request.resumable
+        is_special = tracked.is_kept or tracked.request.resumable
         if spilling.is_on and (is_special or self.is_crowded):
             return spilling.store_now(tracked.context, admitted)
         return False

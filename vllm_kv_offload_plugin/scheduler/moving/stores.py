@@ -50,12 +50,13 @@ class Stores:
         device: DeviceCache,
         ram: Ram,
         transfers: Transfers,
+        stretches: Stretches,
         spills: Spills,
         backups: Backups | None,
     ) -> None:
         self._model, self._pool, self._ram = model, device.block_pool, ram
         self._transfers, self._spills, self._backups = transfers, spills, backups
-        self._stretches = Stretches(model, device)
+        self._stretches = stretches
         self._points = None
         if any(group.is_sparse for group in model.layout.groups):
             self._points = ResumePoints(model, device, ram, has_tiers=backups is not None)

@@ -11,7 +11,7 @@ from array import array
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 
 from ...cache.context import Purpose, ReqContext
 from ...cache.ram import Ram
@@ -119,11 +119,18 @@ class Transfers:
         """Nothing more moves between the device and the tiers."""
         for transfer in self._loads:
             transfer.is_whole &= transfer.fetch is None
-        for queue in self._writes.values():
-            for transfer in queue:
-                transfer.waiting.clear()
-                self._end(transfer)
+        self.cancel_writes(lambda context: True)
         self._writes.clear()
+
+    def cancel_writes(self, is_unwanted: Callable[[ReqContext], bool]) -> None:
+        """Only the jobs that have been ordered still reach a tier."""
+        for transfer in chain.from_iterable(self._writes.values()):
+            if is_unwanted(transfer.owner.context):
+                self._end(transfer)
+
+    @property
+    def unfinished_writes(self) -> int:
+        return sum(not each.has_ended for queue in self._writes.values() for each in queue)
 
     @property
     def is_busy(self) -> bool:
@@ -261,7 +268,7 @@ class Transfers:
             return self._filled(transfer, piece, good)
 
         piece.is_filling = True
-        tier.send(owner.keys, Read(part), ended, partial(self._quarantine, [piece]))
+        tier.send(owner, Read(part), ended, partial(self._quarantine, [piece]))
 
     def _filled(self, transfer: Transfer, piece: Piece, good: int) -> None:
         piece.is_filling = False

@@ -58,6 +58,10 @@ class Fingerprints:
         """Not from the emptying of RAM to the next lookup: the weights may be about to change."""
         return not (self._is_empty and self._weights_may_change)
 
+    def use_tiers_at_once(self) -> None:
+        """RAM is filled before the first lookup, which then waits for the check of the weights."""
+        self._is_empty = False
+
     def add_request(self, tracked: Tracked) -> None:
         """Before anything asks for its keys."""
         if tracked.request.mm_features:

@@ -26,7 +26,7 @@ class Tiers:
         prefetches: Prefetches,
         writers: Sequence[Writer],
     ) -> None:
-        self._links, self._outbox, self._ram = links, outbox, ram
+        self.links, self._outbox, self._ram = links, outbox, ram
         self.prefetches = prefetches
         self._auditors = [writer.auditor for writer in writers if writer.auditor]
         self._returns = Returns({link.traits.locality for link in links})
@@ -37,7 +37,7 @@ class Tiers:
         self.prefetches.add(request)
 
     def finished(self, tracked: Tracked, stored_chunks: int) -> None:
-        if self._links:
+        if self.links:
             self.prefetches.remove(tracked.context)
             in_s = tracked.hints.returns_in_s or math.inf
             is_due = in_s < math.inf and stored_chunks and tracked.loadable_tokens(0)
@@ -45,7 +45,7 @@ class Tiers:
                 _warn("Too many conversations are due to return. Some won't be fetched early.")
 
     def plan_step(self) -> None:
-        if self._links:
+        if self.links:
             self.prefetches.plan_step()
             self.prefetches.add_early(self._returns.take_due(self._ram.now))
             for auditor in self._auditors:

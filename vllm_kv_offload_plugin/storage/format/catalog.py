@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...cache.authors import AUTHOR_BYTES, NOBODY
 from ...cache.groups import KVLayout
 from ...cache.keys import Keys
 from ..tier import Buffer, Tier
@@ -46,6 +47,7 @@ class Catalog:
         chunk_bytes: int,
         namespace: Namespace,
         keys: Keys,
+        author: bytes = NOBODY,
     ) -> None:
         """`chunk_bytes` is the most that a chunk of one group of full attention has on any rank."""
         self.layout = layout
@@ -54,7 +56,8 @@ class Catalog:
         self.namespace = namespace
         self.keys = keys
         self._prefix = namespace.model[:MODEL_BYTES]
-        self._hash = hashlib.sha256(namespace.model + namespace.shard)
+        self._author = author
+        self._hash = hashlib.sha256(namespace.model + namespace.shard + author)
 
     def chunk_blocks(self, group: int) -> int:
         return self.layout.chunk_tokens // self.layout.groups[group].block_tokens
@@ -74,7 +77,12 @@ class Catalog:
         digest = self._hash.copy()
         digest.update(_PLACE.pack(record.VERSION, group, start, stop))
         digest.update(last_key)
-        return self._prefix + digest.digest()[: KEY_BYTES - MODEL_BYTES]
+        if self._author:
+            return self._named(start // self.chunk_blocks(group), digest.digest())
+        return (self._prefix + digest.digest())[:KEY_BYTES]
+
+    def _named(self, chunk: int, digest: bytes) -> bytes:
+        return (self._prefix + _DEPTH.pack(chunk) + self._author + digest)[:KEY_BYTES]
 
     @property
     def chunks(self) -> int:
@@ -96,7 +104,7 @@ class Catalog:
     def _deep_key(self, kind: bytes, group: int, start: int, size: int, chunk_id: Buffer) -> bytes:
         digest = self._hash.copy()
         digest.update(_PLACE.pack(pack.VERSION, group, start, size) + kind + chunk_id.tobytes())
-        return (self._prefix + _DEPTH.pack(start) + digest.digest())[:KEY_BYTES]
+        return self._named(start, digest.digest())
 
     def needed_entries(self, group: int, end_chunk: int, request_tokens: int) -> list[Entry]:
         """The records that a window or state needs for a request to resume at `end_chunk`."""
@@ -118,3 +126,10 @@ DEPTH_IN_KEY = slice(MODEL_BYTES, MODEL_BYTES + _DEPTH.size)
 
 Of records whose times of use can't be told apart, the deepest should be evicted first.
 """
+AUTHOR_IN_KEY = slice(DEPTH_IN_KEY.stop, DEPTH_IN_KEY.stop + AUTHOR_BYTES)
+"""Format version 3: where the key of a record that has an author says whose it is."""
+
+
+def with_authors(model: bytes) -> bytes:
+    """A model's records that have an author lie under a digest of their own."""
+    return hashlib.sha256(b"with authors " + model).digest()

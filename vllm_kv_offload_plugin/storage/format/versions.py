@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from enum import Enum, auto
 
 from ..tier import Buffer
-from . import envelope, pack, record
+from . import envelope, lists, pack, record
 
-VERSIONS = (record.VERSION, pack.VERSION)
+VERSIONS = (record.VERSION, pack.VERSION, lists.VERSION)
 """Those that this release reads."""
+BEFORE_AUTHORS = VERSIONS[:2]
+"""Engines of these stored everybody's KV alike."""
 
 
 class Verdict(Enum):

@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,7 +16,7 @@ from pydantic import Field, field_validator
 from ...config import ConfigError, Place, Size
 from ...logs import logger
 from ...sizes import format_size
-from ..tier import LARGE_PACK_BYTES, Listing, Record, Tier, TierSettings
+from ..tier import LARGE_PACK_BYTES, ExpiringSettings, Listing, Record, Tier
 from .files import Files
 from .folder import GONE, SHARDS, Folder, unless_gone
 from .ledger import UNKNOWN, LedgerLock
@@ -31,7 +32,7 @@ _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 _WRONG_PATH = (errno.EACCES, errno.EPERM, errno.ENOTDIR, errno.EEXIST, errno.EROFS, errno.ENOENT)
 
 
-class FsSettings(TierSettings):
+class FsSettings(ExpiringSettings):
     root_dir: Place = Field(min_length=1, description="the folder for the cache")
     max_bytes: Size | None = None
     group_access: bool = False
@@ -48,6 +49,7 @@ class FsTier(Tier):
     Settings = FsSettings
     settings: FsSettings
     pack_bytes = LARGE_PACK_BYTES
+    runs_in_helper = True
 
     def __init__(self, settings: FsSettings) -> None:
         super().__init__(settings)
@@ -139,9 +141,23 @@ class FsTier(Tier):
         return None
 
     def contains(self, keys: Sequence[bytes]) -> list[bool]:
-        return [os.access(self._folder.record(key), os.F_OK) for key in keys]
+        expired = self._take_expired(keys)
+        return [key not in expired and os.access(self._folder.record(key), os.F_OK) for key in keys]
+
+    def _take_expired(self, keys: Sequence[bytes]) -> set[bytes]:
+        """They are deleted at once, since a file that is there can't be written anew."""
+        expired: set[bytes] = set()
+        if ttl_s := self.settings.ttl_s:
+            for key in keys:
+                with unless_gone():
+                    if os.lstat(self._folder.record(key)).st_mtime < time.time() - ttl_s:
+                        expired.add(key)
+        if expired and self.settings.writes:
+            self.delete(list(expired))
+        return expired
 
     def refresh(self, records: Sequence[Record]) -> list[bool]:
+        self._take_expired([record.key for record in records])
         # Last first, so that a prefix is not older than its tail where we may only set "now".
         return [_touch(self._folder.record(r.key), r.used_ns) for r in reversed(records)][::-1]
 

@@ -21,6 +21,8 @@ class PoolBytes:
         block_frames: Sequence[int],
         places: Places,
     ) -> None:
+        self.shape = frame_bytes, block_frames, places
+        """What makes the same for another mapping of the pool."""
         self._pool = pool
         self._frame_bytes = frame_bytes
         self._block_frames = block_frames
@@ -78,6 +80,7 @@ class GatheredBytes(PoolBytes):
         places: Places,
     ) -> None:
         super().__init__(pool, frame_bytes, block_frames, [()] * len(places))
+        self.shape = frame_bytes, block_frames, places
         self.block_bytes = [sum(map(len, group)) for group in places]
         edges = [edge for group in places for p in group for edge in (p.start, p.stop)]
         row_bytes = math.gcd(frame_bytes, *edges)

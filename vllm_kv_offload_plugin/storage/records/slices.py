@@ -1,6 +1,6 @@
 """What one job can do with a tier, for one request's records of one namespace."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from ...cache.keys import Keys
@@ -25,7 +25,7 @@ class RecordAccess:
         go_on: Callable[[], bool],
         labels: KnownLabels,
     ) -> None:
-        self._has_version_1 = partial(labels.has_version_1, catalog.namespace.model)
+        self._has_version_1 = partial(labels.has_any, catalog.namespace.model, [1])
         self._catalog, self._progress = catalog, progress
         self._packs = Packs(tier, catalog, pool, progress, go_on)
         self._plain = PlainRecords(tier, catalog, pool, progress, go_on)
@@ -92,12 +92,12 @@ class RecordAccess:
         for group in self._dense:
             self._packs.forget(group)
 
-    def find_missing(self, names: Sequence[RecordName]) -> dict[int, int]:
+    def find_missing(self, names: Mapping[int, RecordName]) -> dict[int, int]:
         catalog = self._catalog
-        plain = {n: catalog.key(*name) for n, name in enumerate(names) if name[0] in self._sparse}
+        plain = {n: catalog.key(*name[:4]) for n, name in names.items() if name[0] in self._sparse}
         present = self._plain.contains(list(plain.values()))
         missing = {n: 0 for n, there in zip(plain, present, strict=True) if not there}
-        for n, (group, start, stop, keys) in enumerate(names):
+        for n, (group, start, stop, keys, _) in names.items():
             if group in self._dense:
                 width = len(keys) // (stop - start)
                 catalog.keys = Keys.from_packed(bytes(start * width) + keys, width)

@@ -11,10 +11,18 @@ from urllib.parse import unquote, unquote_plus, urlsplit
 
 from pydantic import Field, SecretStr, field_validator
 
-from ...config import ConfigError, Count, expanded
+from ...config import ConfigError, expanded
 from ...logs import logger
 from ..health import describe
-from ..tier import LARGE_PACK_BYTES, Listing, Record, Tier, TierSettings, key_named, require_extra
+from ..tier import (
+    LARGE_PACK_BYTES,
+    ExpiringSettings,
+    Listing,
+    Record,
+    Tier,
+    key_named,
+    require_extra,
+)
 from .servers import Servers, pool_for
 from .wire import REFUSED, Command, exchange
 
@@ -24,11 +32,10 @@ _LONG_TTL_S = 365 * 86_400
 _SCAN_BATCH = 1000
 
 
-class ValkeySettings(TierSettings):
+class ValkeySettings(ExpiringSettings):
     locality: Literal["LOCAL", "REMOTE"] | None = "REMOTE"
     url: SecretStr = Field(description='the server, such as "valkey://cache:6379"')
     password_env: str | None = None
-    ttl_s: Count | None = Field(None, ge=1)
     key_prefix: str = "kv-offload:"
 
     @field_validator("url")
@@ -54,6 +61,7 @@ class ValkeyTier(Tier):
     Settings = ValkeySettings
     settings: ValkeySettings
     pack_bytes = LARGE_PACK_BYTES
+    runs_in_helper = True
 
     def __init__(self, settings: ValkeySettings) -> None:
         super().__init__(settings)

@@ -1,0 +1,84 @@
+"""Estimates the hits that a smaller or a larger RAM would give, from the cache's history.
+
+A cache of any size holds about those runs that the policy values most. So a sample of the history
+says how large a cache must be to hold a run of some value, and requests draw a curve of hits by
+size. That curve is too hopeful, so we start on it where it has the true hits, and go from there.
+"""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+
+import numpy as np
+
+from ..host_cache import HostCache
+from ..keys import Keys
+from ..prefixes.tree import Run
+
+FACTORS = (0.5, 2.0, 4.0)
+_SAMPLES_IN_CACHE = 16
+_RUNS_FOR_A_REQUEST = 32
+
+_Rank = tuple[float, int]
+
+
+class OtherSizes:
+    def __init__(self, cache: HostCache, device_chunks: int) -> None:
+        self._cache = cache
+        ram, known = cache.attention_chunks, cache.attention_chunks + cache.index.history_chunks
+        self._stride = stride = max((device_chunks + ram) // _SAMPLES_IN_CACHE, 1)
+        self._steps = {
+            factor: ram * (factor - 1) / stride
+            for factor in FACTORS
+            if ram and device_chunks + ram * factor <= known
+        }
+        """From the true size to each other one that the history reaches, in samples."""
+        self._ranks: list[_Rank] = []
+        """Of one chunk in each stride of the history, the lowest first."""
+        self._reused = [0] * (int(max(FACTORS) + 1) * (device_chunks + ram) // stride + 1)
+        """Requests' chunks, by the samples that outranked them."""
+        self._hits = self._chunks = 0.0
+        self._survey = self._surveys()
+
+    def started(self, keys: Keys, hit_chunks: float, prompt_chunks: float) -> None:
+        """Before the cache counts the request as seen. The hit is on the device and in RAM."""
+        if not self._steps:
+            return
+        next(self._survey)
+        self._hits += hit_chunks
+        self._chunks += prompt_chunks
+        (run, end), place = self._cache.last_seen(keys), len(self._reused)
+        while run.parent and place:  # What is kept keeps its prefix.
+            place = min(place, len(self._ranks) - bisect_right(self._ranks, self._rank(run)))
+            if place < len(self._reused):
+                self._reused[place] += end - run.start
+            run, end = run.parent, run.start
+        self._reused[0] += end
+
+    def hit_ratios(self) -> dict[float, float]:
+        if not self._chunks:
+            return {}
+        curve, sizes = np.cumsum([0, *self._reused]), np.arange(len(self._reused) + 1)
+        here = np.interp(self._hits, curve, sizes)
+        return {
+            factor: float(np.interp(here + step, sizes, curve)) / self._chunks
+            for factor, step in self._steps.items()
+        }
+
+    def _rank(self, run: Run) -> _Rank:
+        index = self._cache.index
+        return np.inf if run.running else index.policy.value(run, index.now), run.last_used
+
+    def _surveys(self) -> Iterator[None]:
+        """Yields often, so that the work is spread over many requests."""
+        while True:
+            runs, ranks, passed = [*self._cache.index.root.children.values()], [], 0
+            for number, run in enumerate(runs):
+                runs += run.children.values()
+                is_known = run.sightings > 0 and run.parent is not None
+                samples, passed = divmod(passed + run.length * is_known, self._stride)
+                if samples:
+                    ranks += [self._rank(run)] * samples
+                if samples or not number % _RUNS_FOR_A_REQUEST:
+                    yield
+            self._ranks = sorted(ranks)
+            yield

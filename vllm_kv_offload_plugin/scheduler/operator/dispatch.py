@@ -1,0 +1,88 @@
+"""Takes the operator's commands out of requests, and answers them in the responses."""
+
+import math
+from dataclasses import replace
+from typing import Any
+from weakref import WeakSet
+
+from ... import commands
+from ...cache.context import ReqContext
+from ...commands import Erase, Pin, Unpin
+from ...errors import UsageError
+from ...tiering.preloads import Preloads
+from ...vllm.protocols import Request
+from ..requests import Tracked
+from .eraser import Eraser
+from .pinner import Pinner
+from .warm_start import WarmStart
+
+# MultiConnector raises if two of its connectors answer with the same key.
+_answered: WeakSet[Request] = WeakSet()
+
+
+class Operator:
+    def __init__(
+        self, eraser: Eraser, pinner: Pinner, warm_start: WarmStart, preloads: Preloads
+    ) -> None:
+        self._eraser, self._pinner, self._preloads = eraser, pinner, preloads
+        self._renewed = pinner, warm_start
+        self._replies: dict[ReqContext, dict[str, Any] | Pin] = {}
+        self.end_step = eraser.end_step
+
+    def obey(self, context: ReqContext) -> ReqContext:
+        """First of all for a new request. Returns the context that it goes on with."""
+        if (value := context.kv_transfer_params.get(commands.PARAMETER)) is None:
+            return context
+        reply: dict[str, Any] | Pin
+        try:
+            match commands.verified(value):
+                case Erase() as command:
+                    reply = {"pins": self._pinner.erase(command.name)} | self._eraser.erase(command)
+                case Pin(name) as reply:
+                    self._pinner.check_room(name, context.prompt_tokens)
+                    context = replace(context, is_pinned=True)
+                case Unpin(name):
+                    self._pinner.release(name)
+                    reply = self._pinner.describe()
+                case _:
+                    reply = self._pinner.describe()
+        except UsageError as error:
+            reply = {"error": str(error)}
+        self._replies[context] = reply
+        return context
+
+    def arrived(self, tracked: Tracked) -> None:
+        self._eraser.arrived(tracked)
+
+    def finished(self, tracked: Tracked, stored_chunks: int) -> dict[str, Any]:
+        """Returns what its response gets."""
+        self._eraser.finished(tracked)
+        if (reply := self._replies.pop(tracked.context, None)) is None:
+            return {}
+        if isinstance(reply, Pin):
+            try:
+                self._pinner.pin(reply.name, tracked, stored_chunks)
+                reply = self._pinner.describe()
+            except UsageError as error:
+                reply = {"error": str(error)}
+        if tracked.request in _answered:
+            return {}
+        _answered.add(tracked.request)
+        return {commands.PARAMETER: reply}
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether it has work for the tiers that must not wait for the next request."""
+        pinner, warm_start = self._renewed
+        return self._preloads.is_busy or min(pinner.due_at, warm_start.due_at) == -math.inf
+
+    def plan_step(self, now: float) -> None:
+        for each in self._renewed:
+            if each.due_at <= now:
+                each.renew()
+        if self._preloads.is_busy:
+            self._preloads.plan_step()
+
+    def reset(self) -> None:
+        self._preloads.clear()
+        self._pinner.hold()
