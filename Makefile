@@ -8,7 +8,10 @@ ENV := .venv/.installed
 OTHER_RELEASES := 0.34 0.36
 SERVERS := .tools/servers
 STRETCH := --skip 8000 --requests 2000 --device-blocks 2000 --blocks 2000
-AGENTS := $(BIN)/python -m benchmarks.agents --jobs 2
+# The benchmarks run on the newest vLLM.
+BENCH_ENV := .venv-0.36/.installed
+BENCH := $(dir $(BENCH_ENV))bin/python
+AGENTS := $(BENCH) -m benchmarks.agents --jobs 2
 FINALISTS := --only lru-window lazy-window ours
 PYTEST := pytest -q --numprocesses 2 --dist loadfile
 
@@ -65,14 +68,14 @@ gpu:
 	$(or $(PYTHON),$(wildcard $(BIN)/python),python3) -m tests.gpu
 
 # With TRACES='a.jsonl b.jsonl', it replays those too.
-bench: $(ENV) bench-agents
-	$(BIN)/python -m benchmarks
-	$(BIN)/python -m benchmarks.scheduler_time
-	$(foreach trace,$(TRACES),$(BIN)/python -m benchmarks.traces $(trace) --jobs 2 && \
-		$(BIN)/python -m benchmarks.hits trace $(trace) $(STRETCH) &&) true
+bench: $(BENCH_ENV) bench-agents
+	$(BENCH) -m benchmarks
+	$(BENCH) -m benchmarks.scheduler_time
+	$(foreach trace,$(TRACES),$(BENCH) -m benchmarks.traces $(trace) --jobs 2 && \
+		$(BENCH) -m benchmarks.hits trace $(trace) $(STRETCH) --disk &&) true
 
 # With CONVERSATIONS=a.jsonl, it takes those in place of generated ones.
-bench-agents: $(ENV)
+bench-agents: $(BENCH_ENV)
 	$(AGENTS) $(CONVERSATIONS)
 	$(AGENTS) $(CONVERSATIONS) --agents 48 --ram 4 --count 144 $(FINALISTS)
 	$(AGENTS) $(CONVERSATIONS) --disk 3 --only ours
@@ -81,13 +84,13 @@ bench-agents: $(ENV)
 	$(AGENTS) --open 0.5 --count 500 $(FINALISTS)
 	$(AGENTS) --open 2 --count 500 --no-repeats $(FINALISTS)
 
-bench-tiers: $(ENV) servers
+bench-tiers: $(BENCH_ENV) servers
 	@command -v fio >/dev/null || test -x $(SERVERS)/bin/fio || micromamba install --quiet --yes \
 		--prefix $(abspath $(SERVERS)) --override-channels --channel conda-forge fio
-	$(BIN)/python -m benchmarks.tiers
+	$(BENCH) -m benchmarks.tiers
 
-bench-hits: $(ENV)
-	$(BIN)/python -m benchmarks.hits hybrids
+bench-hits: $(BENCH_ENV)
+	$(BENCH) -m benchmarks.hits hybrids
 
 servers:
 	@test -x $(SERVERS)/bin/weed -a -x $(SERVERS)/bin/prometheus || \

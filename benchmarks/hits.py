@@ -43,7 +43,7 @@ def _replay(running: Engine, trace: Trace, waiting: int) -> float:
         core.add_request(str(number), {"prompt_token_ids": tokens}, sampling)
         while core.get_num_unfinished_requests() > waiting * (number < len(trace.requests)):
             cached += sum(output.num_cached_tokens for output in core.step() if output.finished)
-    return 100 * cached / BLOCK_TOKENS / trace.prompt_blocks
+    return 100 * cached / BLOCK_TOKENS * trace.block_tokens / trace.prompt_tokens
 
 
 def replay_trace(folder: Path, options: argparse.Namespace) -> None:
@@ -52,6 +52,10 @@ def replay_trace(folder: Path, options: argparse.Namespace) -> None:
     model = one_layer_model(folder)
     size, recorded = options.blocks * ONE_LAYER_BLOCK_BYTES, folder / "recorded.jsonl"
     contenders = {"ours": transfer_config(cpu_bytes_to_use=size, record_trace=str(recorded))}
+    if options.disk:
+        disk = {"type": "fs", "root_dir": str(folder / "disk"), "access_mode": "write"}
+        config = transfer_config(cpu_bytes_to_use=size, secondary_tiers=[disk])
+        contenders["ours, with a disk that is only written to"] = config
     if not options.ours_only:
         peers = {
             "OffloadingConnector": built_in(cpu_bytes_to_use=size),
@@ -120,6 +124,7 @@ def main() -> None:
     trace.add_argument("--skip", type=int, default=0, help="leave out the first so many requests")
     trace.add_argument("--requests", type=int, help="replay only so many")
     trace.add_argument("--block-tokens", type=int)
+    trace.add_argument("--disk", action="store_true", help="also try ours with a disk")
     trace.add_argument("--ours-only", action="store_true")
     trace.set_defaults(run=replay_trace)
     hybrids = commands.add_parser("hybrids", help="chats on a sliding-window and a Mamba model")

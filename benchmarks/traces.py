@@ -60,7 +60,7 @@ def replay(engine: SchedulerOnly, trace: Trace, queue: int, hints: Sequence[dict
 def ceiling(trace: Trace) -> float:
     """The hits of a cache that keeps everything, and can resume at any block."""
     blocks = [block for request in trace.requests for block in request.blocks]
-    return 100 * (len(blocks) - len(set(blocks))) / trace.prompt_blocks
+    return 100 * (len(blocks) - len(set(blocks))) * trace.block_tokens / trace.prompt_tokens
 
 
 def _measure(trace: Trace, device: float, cell: tuple[str, float, int, str]) -> str:
@@ -72,8 +72,8 @@ def _measure(trace: Trace, device: float, cell: tuple[str, float, int, str]) -> 
     percent = trace.unique_blocks * trace.block_tokens / 100
     sizes = int(device * percent), int(ram * percent)
     engine = SchedulerOnly(MODELS[model], connector, *sizes, **settings)
-    hit = replay(engine, trace, queue, hints) / trace.block_tokens
-    return f"{model:<9}{ram:>6g}%{queue:>7}  {name:<18}{100 * hit / trace.prompt_blocks:>6.2f}%"
+    hit = replay(engine, trace, queue, hints)
+    return f"{model:<9}{ram:>6g}%{queue:>7}  {name:<18}{100 * hit / trace.prompt_tokens:>6.2f}%"
 
 
 def main() -> None:
@@ -92,7 +92,7 @@ def main() -> None:
     trace = replace(trace, requests=trace.requests[: options.requests])
     for model in options.models:
         plan_of(MODELS[model])  # Before the fork, so that it is done once.
-    print(f"\n{options.trace.name}: at most {ceiling(trace):.1f}% of prompt blocks can hit")
+    print(f"\n{options.trace.name}: at most {ceiling(trace):.1f}% of prompt tokens can hit")
     print(f"{'model':<9}{'RAM':>7}{'queue':>7}  {'connector':<18}{'hits':>7}", flush=True)
     cells = product(options.models, options.ram, options.queues, options.only)
     with multiprocessing.get_context("fork").Pool(options.jobs, maxtasksperchild=1) as pool:

@@ -21,7 +21,7 @@ from .forks import FORKS, run_vllm
 BLOCK_TOKENS = {"full": 32, "swa": 32, "mamba": 64}  # vLLM grows a block to hold a Mamba state.
 LENGTHS = (383, 384, 385, 700, 1025)
 _ROOT = Path(__file__).parents[2]
-_ENGINE_ARGS = {
+ENGINE_ARGS = {
     "enforce_eager": True,
     "dtype": "float32",
     "block_size": 32,
@@ -186,7 +186,7 @@ def engine(model, config=None, fresh=False, **args):
     from vllm import LLM
 
     config = transfer_config() if config is None else config or None
-    args = _ENGINE_ARGS | args
+    args = ENGINE_ARGS | args
     with pytest.MonkeyPatch.context() as patch:
         if args.get("async_scheduling"):
             patch.setenv("TORCH_CPU_PLATFORM_ASYNC", "1")
@@ -217,8 +217,8 @@ class Server:
         with urlopen(request, timeout=120) as response:
             return json.loads(response.read() or "null")
 
-    def complete(self, tokens, output_tokens=8, **params):
-        body = {"prompt": tokens, "max_tokens": output_tokens, "temperature": 0}
+    def complete(self, tokens, output_tokens=8, salt=None, **params):
+        body = {"prompt": tokens, "max_tokens": output_tokens, "temperature": 0, "cache_salt": salt}
         body |= {"kv_transfer_params": params} if params else {}
         return self.post("/v1/completions", body | {"ignore_eos": True, "return_token_ids": True})
 
@@ -240,16 +240,21 @@ class Server:
         return sum(map(float, re.findall(rf"^{name}{{.*{label}.*}} (\S+)$", text, re.MULTILINE)))
 
 
+def flags(config, **args):
+    words = ["--kv-transfer-config", json.dumps(config)]
+    for name, value in (ENGINE_ARGS | args).items():
+        flag = "--" + name.replace("_", "-")
+        words += [] if value is None else [flag] if value is True else [flag, str(value)]
+    return words
+
+
 @contextmanager
 def server(model, config, log, fresh=False, **args):
     """`vllm serve`. It ends by SIGKILL."""
     port = free_port()
     command = ["serve", str(model)]
     command += ["--host", "127.0.0.1", "--port", str(port), "--enable-prompt-tokens-details"]
-    command += ["--kv-transfer-config", json.dumps(config)]
-    for name, value in (_ENGINE_ARGS | args).items():
-        flag = "--" + name.replace("_", "-")
-        command += [] if value is None else [flag] if value is True else [flag, str(value)]
+    command += flags(config, **args)
     env = {
         "VLLM_SERVER_DEV_MODE": "1",
         "VLLM_LOG_STATS_INTERVAL": "1",

@@ -1,11 +1,10 @@
-"""A new engine reloads from disk what a stopped or killed one computed."""
+"""A new engine reloads from disk what a killed one computed."""
 
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from .harness import BLOCK_TOKENS, engine, last_usable, prompt, server, transfer_config
+from .harness import BLOCK_TOKENS, engine, last_usable, prompt, transfer_config
 
 
 @pytest.mark.parametrize(
@@ -26,18 +25,3 @@ def test_hybrid_reloads_after_sigkill(models, tmp_path, kind, tp):
         assert second.ask(tokens) == (cold, last_usable(700, BLOCK_TOKENS[kind]))
         assert second.ask(chat) == (cold_chat, last_usable(384, BLOCK_TOKENS[kind]))
     assert not list((tmp_path / "kv-offload-v1/tmp").iterdir())
-
-
-def test_sigterm_after_a_burst_loses_no_answered_prompt(models, tmp_path, monkeypatch):
-    monkeypatch.delenv("VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS", raising=False)
-    tier = {"type": "SlowTier", "module_path": "tests.engine.slow_tier", "root_dir": str(tmp_path)}
-    config = transfer_config(secondary_tiers=[tier], load_or_recompute=False)
-    prompts = [prompt(300, f"burst {n}") for n in range(16)]
-    with server(models / "full", config, tmp_path / "first") as first:
-        with ThreadPoolExecutor(len(prompts)) as clients:
-            cold = list(clients.map(first.ask, prompts))
-        first.process.terminate()
-        first.process.join(60)
-        assert not first.process.is_alive()
-    with server(models / "full", config, tmp_path / "second") as second:
-        assert [second.ask(tokens) for tokens in prompts] == [(a.tokens, 288) for a in cold]

@@ -58,7 +58,7 @@ def test_hits_that_can_be_counted_by_hand(plan):
 @pytest.mark.parametrize("ids", [[1, 2], [1]], ids=["listed", "left out"])
 def test_a_partial_block_counts_but_never_hits(plan, ids):
     text = "\n".join(line(n, ids, input_length=600) for n in range(2))
-    assert plan(text, "--blocks", 9)[0]["hit_ratio"] == 0.25
+    assert plan(text, "--blocks", 9)[0]["hit_ratio"] == pytest.approx(512 / 1200)
 
 
 def test_default_sizes_stay_below_the_optimum(plan):
@@ -236,3 +236,18 @@ def test_hours_saved_can_be_counted_by_hand(tmp_path, capsys):
     (tmp_path / "trace").write_text("\n".join(line(hour * 3.6e6, [1, 2]) for hour in range(25)))
     assert main(["plan", str(tmp_path / "trace"), "--blocks", "9", "--prefill-rate", "1"]) == 0
     assert f"saves {24 * 1024 / 3600:.1f} hours" in capsys.readouterr().out
+
+
+def test_a_slow_disk_adds_fewer_hits(plan):
+    sizes = ("--token-bytes", "64KiB", "--ram", "1GiB", "--disk", "1TiB")
+    instant, fast, slow = (
+        plan(TEXT, *sizes, *rate)[0]["hit_ratio_with_disk"]
+        for rate in ((), ("--disk-rate", "3GB"), ("--disk-rate", "10MB"))
+    )
+    assert fast == pytest.approx(instant, abs=0.02) and slow < fast - 0.05
+
+
+def test_agents_that_fit_can_be_counted_by_hand(plan):
+    turns = [line(n, [*range(n % 3 * 100, n % 3 * 100 + 10)]) for n in range(30)]
+    assert plan("\n".join(turns), "--blocks", 25, "--device-blocks", 20)[0]["conversations"] == 4
+    assert "conversations" not in plan("\n".join(turns[:3]), "--blocks", 25)[0]

@@ -10,7 +10,10 @@ from pathlib import Path
 
 import pytest
 
+from vllm_kv_offload_plugin.cache.forecast.other_sizes import OtherSizes
+from vllm_kv_offload_plugin.cache.sizes import KVSizes
 from vllm_kv_offload_plugin.cli import main
+from vllm_kv_offload_plugin.planner.replay import Replay
 from vllm_kv_offload_plugin.planner.trace import read_trace
 
 pytestmark = pytest.mark.slow
@@ -64,3 +67,15 @@ def test_larger_steps_cost_hits_since_spills_need_a_larger_margin(tmp_path, caps
 
     assert planned("--max-num-batched-tokens", "8192") == planned()
     assert planned("--max-num-batched-tokens", "65536") < planned() - 0.01
+
+
+def test_running_estimate_is_near_the_planner(tmp_path, mocker):
+    trace, sizes = read_trace(agents_trace(tmp_path, 2500), None), KVSizes.by_hand(1, 0, 512)
+    replay, spy = Replay(trace, sizes, 150, 0, 8192), mocker.spy(OtherSizes, "hit_ratios")
+
+    def planned(blocks):
+        return replay.run(blocks * 512, {}, 0, lambda: None).hit_blocks * 512 / trace.prompt_tokens
+
+    planned(300)
+    estimates = spy.spy_return
+    assert estimates == pytest.approx({f: planned(int(300 * f)) for f in (0.5, 2, 4)}, abs=0.05)

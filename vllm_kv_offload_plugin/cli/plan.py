@@ -58,6 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--kv-cache-dtype", "--kv-dtype", dest="kv_dtype", help="with --model: as for vLLM")
     add("--tensor-parallel-size", "--tp", dest="tp", type=typed(positive), help="with --model")
     add("--disk", type=typed(console.size), help="add a disk tier of this size")
+    add("--disk-rate", type=typed(console.size), help="what it reads, and writes, in a second")
     add("--device-blocks", type=typed(zero_or_more), default=0, help="the size of vLLM's own cache")
     add(
         "--queue", type=typed(zero_or_more), default=0, help="how many requests wait; default: none"
@@ -90,6 +91,8 @@ def run(options: argparse.Namespace) -> None:
         raise UsageError("--kv-cache-dtype and --tensor-parallel-size need --model.")
     if options.resume_point_bytes and not options.token_bytes:
         raise UsageError("--resume-point-bytes needs --token-bytes.")
+    if options.disk_rate and not options.disk:
+        raise UsageError("--disk-rate needs --disk.")
     if options.plot and not find_spec("matplotlib"):
         raise UsageError("--plot needs matplotlib. Run: pip install matplotlib")
     if options.plot and not options.plot.parent.is_dir():
@@ -104,13 +107,15 @@ def run(options: argparse.Namespace) -> None:
         print(f"Warning: {doubt}", file=sys.stderr)
     in_blocks = (sizes or KVSizes.by_hand(1, 0, 1)).in_chunks_of(trace.block_tokens)
     step_tokens = options.max_num_batched_tokens
-    replay = Replay(trace, in_blocks, options.device_blocks, options.queue, step_tokens)
+    replay = Replay(
+        trace, in_blocks, options.device_blocks, options.queue, step_tokens, options.disk_rate
+    )
     rows = _rows(options, replay, trace, in_blocks, has_bytes=sizes is not None)
     if options.json:
         print(json.dumps(rows, indent=2))
     else:
         print(_table(options, trace, sizes, rows), end="\n\n")
-        alone = replay.device_hits() / trace.prompt_blocks
+        alone = replay.device_hits() * trace.block_tokens / trace.prompt_tokens
         print(*recommend(rows, alone, trace, options.disk, options.prefill_rate), sep="\n")
         if not options.device_blocks:
             print("This leaves out vLLM's own cache. Give its size as --device-blocks.")
@@ -148,7 +153,7 @@ def _doubt_about_chunks(sizes: KVSizes | None, trace: Trace) -> str | None:
 def _rows(
     options: argparse.Namespace, replay: Replay, trace: Trace, sizes: KVSizes, has_bytes: bool
 ) -> list[dict[str, Any]]:
-    block_bytes, total = _block_bytes(sizes), trace.prompt_blocks
+    block_bytes, total = _block_bytes(sizes), trace.prompt_tokens / trace.block_tokens
     defaults = sorted({max(round(share * trace.unique_blocks), 1) for share in _DEFAULT_SHARES})
     pools = options.ram or [blocks * block_bytes for blocks in options.blocks or defaults]
     lru = {
@@ -177,6 +182,11 @@ def _rows(
                 row["optimum_hit_ratio"] = (
                     optimum.hits(size // block_bytes + options.device_blocks) / total
                 )
+            if conversation := trace.conversation_blocks:
+                blocks = size // block_bytes + options.device_blocks
+                row["conversations"] = int(
+                    blocks / (conversation + sizes.point_bytes / block_bytes)
+                )
             if has_bytes:
                 row["bytes"] = size
             if options.disk:
@@ -196,6 +206,7 @@ def _table(
         "hit_ratio_with_disk": ("with disk", "{:.1%}".format),
         "lru_hit_ratio": ("LRU", "{:.1%}".format),
         "optimum_hit_ratio": ("Optimum", "{:.1%}".format),
+        "conversations": ("Agents that fit", "{:,}".format),
         "written_blocks": ("Blocks written", "{:,}".format),
         "lru_written_blocks": ("by LRU", "{:,}".format),
     }

@@ -44,12 +44,16 @@ def recommend(
         f"Use {size} of RAM{disk}: {row[field]:.1%} hits, against {device_alone:.1%} without "
         f"offloading. {more}"
     )
+    if (agents := row.get("conversations")) and not disk_bytes:
+        yield f"About {agents:,} agents can work at once. Beyond that, new conversations are held."
     days = trace.seconds / _DAY_S
     if prefill_rate and days:
-        tokens = (row[field] - device_alone) * trace.prompt_blocks * trace.block_tokens
+        tokens = (row[field] - device_alone) * trace.prompt_tokens
         yield f"That saves {tokens / prefill_rate / 3600 / days:,.1f} hours of prefill a day."
     if disk_bytes and days:
-        yield from _wear((1 - row[field]) * trace.prompt_blocks / days, row, disk_bytes)
+        yield from _wear(
+            (1 - row[field]) * trace.prompt_tokens / trace.block_tokens / days, row, disk_bytes
+        )
     if "bytes" in row:
         yield f"--kv-transfer-config '{json.dumps(_config(row['bytes'], disk_bytes))}'"
 

@@ -33,7 +33,13 @@ class Result(NamedTuple):
 
 class Replay:
     def __init__(
-        self, trace: Trace, sizes: KVSizes, device_blocks: int, waiting: int, step_tokens: int
+        self,
+        trace: Trace,
+        sizes: KVSizes,
+        device_blocks: int,
+        waiting: int,
+        step_tokens: int,
+        disk_rate: float | None = None,
     ) -> None:
         """`sizes` are in chunks of the trace's blocks. A device of 0 blocks caches nothing."""
         self._trace, self._sizes, self._waiting = trace, sizes, waiting
@@ -44,6 +50,7 @@ class Replay:
         self._model = _model_of(sizes.layout, longest * trace.block_tokens)
         self._hashes = [number.to_bytes(8) for number in range(trace.unique_blocks)]
         self._now = 0.0
+        self._rates = Rates(read=disk_rate, write=disk_rate) if disk_rate else Rates()
 
     def run(
         self, ram_bytes: int, settings: dict[str, Any], disk_bytes: int, tick: Callable[[], object]
@@ -54,7 +61,7 @@ class Replay:
             Settings.model_construct(cpu_bytes_to_use=ram_bytes, **settings), layout
         )
         device = Device(layout, self._device_blocks, self._has_cache)
-        workers = Workers(layout, self._plan(ram_bytes), Rates(), disk_bytes)
+        workers = Workers(layout, self._plan(ram_bytes), self._rates, disk_bytes)
         tiers, self._now = create_tiers([_DISK] if disk_bytes else []), 0.0
         half = SchedulerHalf(
             spec, self._model, device, [workers.handshake], tiers, None, lambda: self._now

@@ -9,7 +9,9 @@ from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cached_property
 from pathlib import Path
+from statistics import mean
 from typing import Any, NamedTuple
 
 from ..cache.groups import Kind
@@ -77,10 +79,16 @@ class Trace:
     def prompt_tokens(self) -> int:
         return sum(request.tokens for request in self.requests)
 
-    @property
-    def prompt_blocks(self) -> int:
-        """A partial last block counts, whether or not the trace lists it."""
-        return sum(-(-request.tokens // self.block_tokens) for request in self.requests)
+    @cached_property
+    def conversation_blocks(self) -> float | None:
+        """The mean size of a later turn, if most of the trace is such turns, as with agents."""
+        turns, seen = [], bytearray(self.unique_blocks)
+        for _, _, blocks in self.requests:
+            if blocks and seen[blocks[len(blocks) // 2]]:
+                turns.append(len(blocks))
+            for block in blocks:
+                seen[block] = True
+        return mean(turns) if 2 * len(turns) > len(self.requests) else None
 
 
 def _duration(seconds: float) -> str:
