@@ -57,7 +57,7 @@ def by_the_end_of_a_batch(model, config, prompts, folder):
     (folder / "in").write_text("\n".join(map(json.dumps, lines)))
     command = ["run-batch", "--model", str(model), "-i", f"{folder}/in", "-o", f"{folder}/out"]
     process = FORKS.Process(
-        target=run_vllm, args=(command + flags(config), {}, folder / "log", True)
+        target=run_vllm, args=(command + flags(config), {}, folder / "log", False)
     )
     process.start()
     process.join(400)

@@ -61,13 +61,15 @@ class Spilling:
                 if run in index.victims.offered:
                     index.rank(run)
 
-    def note_demand(self, at_once: float, computed: float) -> None:
+    def note_demand(self, at_once: float, computed: float, earlier: float = 0) -> None:
         """One step takes this many chunks of the device: some at once, and a slice of a prefill.
+
+        The steps since the last call took `earlier` in all.
 
         A margin costs memory for as long as it stands, and a burst beyond it costs the excess once.
         The two balance at the largest demand in the time that it takes to turn RAM over.
         """
-        self._demanded += at_once + computed
+        self._demanded += at_once + computed + earlier
         chunks, peaks = math.ceil(at_once + computed * _STEPS_TO_COPY), self._peaks
         while peaks and peaks[-1][0] <= chunks:
             peaks.pop()

@@ -69,7 +69,7 @@ class Replay:
         engine = Engine(half, device, workers, self._step_tokens)
         logger.disabled = True  # Its advice is for an engine's operator.
         try:
-            self._serve(engine, tick)
+            self._serve(engine, workers, tick)
         finally:
             logger.disabled = False
         return Result(engine.hit_tokens // layout.chunk_tokens, workers.stored_bytes)
@@ -79,7 +79,7 @@ class Replay:
         settings = {"eviction_policy": "lru", "spill": False, "access_mode": "read"}
         return self.run(1, settings, 0, lambda: None).hit_blocks if self._has_cache else 0
 
-    def _serve(self, engine: Engine, tick: Callable[[], object]) -> None:
+    def _serve(self, engine: Engine, workers: Workers, tick: Callable[[], object]) -> None:
         """So many later requests wait while one runs. Each takes until the next arrival."""
         requests, size = self._trace.requests, self._trace.block_tokens
         for number, (_, tokens, blocks) in enumerate(requests, 1):
@@ -91,9 +91,13 @@ class Replay:
             while number - engine.finished > self._waiting * (number < len(requests)):
                 self._now = max(self._now, requests[engine.finished].seconds)
                 if not engine.step(self._now):
-                    self._now += _DEFERRAL_S
-            while number == engine.finished and engine.has_jobs and engine.step(self._now):
-                pass
+                    self._now = min(self._now + _DEFERRAL_S, workers.next_end)
+            next_arrival = requests[min(number, len(requests) - 1)].seconds
+            while number == engine.finished and engine.has_jobs:
+                if not engine.step(self._now):
+                    if workers.next_end > next_arrival:
+                        break
+                    self._now = workers.next_end
             tick()
 
     def _plan(self, ram_bytes: int) -> PoolPlan:

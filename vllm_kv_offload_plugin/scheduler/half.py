@@ -30,6 +30,9 @@ from .requests import Tracked
 from .tenants import tenants_by_salt
 from .withdrawn import WithdrawnSteps
 
+# While requests only decode, what goes by the clock is done in one of so many steps.
+_UPKEEP_STEPS = 8
+
 _warn = ThrottledWarning()
 
 
@@ -95,6 +98,8 @@ class SchedulerHalf:
         self._operator = setup.open_operator(settings, plan, ram, linked, movers, eraser)
         if self._operator.is_busy:
             self._fingerprints.use_tiers_at_once()
+        self._quiet_steps = 0
+        """How many more steps may skip their planning, unless something happens."""
         self._is_pool_ready = not settings.async_init
         if settings.async_init:
             jobs.add(self._pool_is_ready, job_id=POOL_JOB)
@@ -106,8 +111,11 @@ class SchedulerHalf:
         self._is_pool_ready = True
         logger.info("The KV pool is ready, and offloading begins.")
 
+    def _wake(self) -> None:
+        self._ram.now, self._quiet_steps = self._clock(), 0
+
     def add_request(self, request: Request) -> None:
-        self._ram.now = self._clock()
+        self._wake()
         context = params.context_of(
             request, self._settings.priority_range, self._tenants, self._ram.now
         )
@@ -134,7 +142,7 @@ class SchedulerHalf:
     def lookup(self, request: Request, device_tokens: int) -> tuple[int | None, bool]:
         """The tokens to load, or None to be asked again, and whether it must wait for them."""
         tracked = self._requests[request.request_id]
-        self._ram.now = self._clock()
+        self._wake()
         if tracked.phase is Phase.LOADING:
             # A load has failed, maybe another connector's. vLLM would count its reservation
             # against a second load, for ever if the two don't fit together.
@@ -152,6 +160,7 @@ class SchedulerHalf:
     def allocated(self, request: Request, tables: Tables, load_tokens: int) -> None:
         """Called when a request gets its blocks, and again when its load has ended."""
         tracked = self._requests[request.request_id]
+        self._quiet_steps = 0
         if tracked.phase in WITH_BLOCKS:
             self._movers.loads.forget(tracked.context)
             return
@@ -173,11 +182,21 @@ class SchedulerHalf:
 
     def plan_step(self, step: Step) -> Orders:
         now = self._ram.now = self._clock()
-        scheduled = step.num_scheduled_tokens
+        self._times.planned(step, self._requests, now)
         if step.preempted_req_ids:
             self._note_preemptions(step.preempted_req_ids)
         if self._withdrawn:
             self._withdrawn.note_step(step)
+        if self._quiet_steps and self._movers.passes_quietly(step):
+            self._quiet_steps -= 1
+            return NO_ORDERS
+        orders = self._plan(step)
+        is_quiet = orders is NO_ORDERS and not self.is_busy
+        self._quiet_steps = is_quiet * (_UPKEEP_STEPS - 1)
+        return orders
+
+    def _plan(self, step: Step) -> Orders:
+        scheduled = step.num_scheduled_tokens
         self._waiting.plan_step(self._requests.values(), is_empty=not scheduled)
         self._ram.step(self._times.depth_cost)
         for new in step.scheduled_new_reqs:
@@ -185,11 +204,10 @@ class SchedulerHalf:
             tracked.enter(Phase.RUNNING)
             self._observer.ran(tracked, new.num_computed_tokens)
         self._movers.plan_step(step, self._requests)
-        self._times.planned(step, self._requests, now)
         tiers = self._waiting.tiers
         if self._fingerprints.may_use_tiers:
             if self._is_pool_ready:
-                self._operator.plan_step(now)
+                self._operator.plan_step(self._ram.now)
             tiers.plan_step()
         loads, stores = self._movers.transfers.plan_step()
         only_waits = not scheduled and self._all_wait()
@@ -197,6 +215,7 @@ class SchedulerHalf:
         return Orders(*orders) if any(orders) else NO_ORDERS
 
     def _note_preemptions(self, request_ids: set[str]) -> None:
+        self._wake()
         for request_id in sorted(request_ids):
             tracked = self._requests.get(request_id)
             if tracked and tracked.request.status.name == "PREEMPTED":
@@ -209,7 +228,7 @@ class SchedulerHalf:
         return bool(requests) and all(tracked.phase is not Phase.RUNNING for tracked in requests)
 
     def record(self, reports: Reports) -> None:
-        self._ram.now = self._clock()
+        self._wake()
         if reports.changed:
             self._fingerprints.note_changes(reports.changed)
         self._jobs.record(reports.reports)
@@ -229,7 +248,7 @@ class SchedulerHalf:
         tracked = self._requests.pop(request.request_id, None)
         if tracked is None:
             return None
-        self._ram.now = self._clock()
+        self._wake()
         stored_chunks = self._movers.stores.finish(tracked, has_blocks)
         self._follow_hints(tracked, stored_chunks)
         reply = self._operator.finished(tracked, stored_chunks)
@@ -270,10 +289,13 @@ class SchedulerHalf:
         return self._operator.is_busy and self._fingerprints.may_use_tiers
 
     def take_metrics(self) -> dict[str, Any]:
+        if 0 < self._quiet_steps < _UPKEEP_STEPS - 1:
+            return self._observer.tally.take()
         return self._observer.take_metrics(self._blocks.quarantined_blocks)
 
     def reset(self) -> None:
         self._observer.gauges.update(self._blocks.quarantined_blocks)
+        self._wake()
         self._movers.reset()
         self._ram.reset()
         self._waiting.tiers.reset()

@@ -6,7 +6,7 @@
 import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, finalize
 
 from .protocols import BlockPool, Lora, Request
 
@@ -97,6 +97,13 @@ def outer_failure_policy(connector: object) -> str | None:
     if not has_kv_transfer_group() or get_kv_transfer_group() is connector:
         return None
     return str(get_kv_transfer_group()._kv_transfer_config.kv_load_failure_policy)
+
+
+def stop_engines() -> None:
+    """Shut down this process's engines as their clients would, which heed the timeout."""
+    for finalizer in list(finalize._registry):  # type: ignore[attr-defined]
+        if (parts := finalizer.peek()) and type(parts[1]).__name__ == "BackgroundResources":
+            finalizer()
 
 
 def fail_waiting_request(request: Request, reason: str) -> None:

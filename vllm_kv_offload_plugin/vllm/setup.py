@@ -1,5 +1,6 @@
 """Reads vLLM's config, and builds each half from it."""
 
+import atexit
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -40,6 +41,9 @@ def allow_time_to_stop() -> None:
     The engine still aborts its requests. It then steps until our writes have ended, and exits.
     """
     os.environ.setdefault("VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS", str(_STOP_S))
+    # At a script's end, another finalizer of vLLM's would come first, and allow only 5 s.
+    atexit.unregister(internals.stop_engines)
+    atexit.register(internals.stop_engines)
 
 
 def prepare_scheduler(

@@ -16,7 +16,8 @@ from ..prefixes.tree import Run
 
 FACTORS = (0.5, 2.0, 4.0)
 _SAMPLES_IN_CACHE = 16
-_RUNS_FOR_A_REQUEST = 32
+# A survey must be quick, or it would miss the young runs. A rest then spreads its cost.
+_RUNS_AT_ONCE, _RUNS_FOR_A_REST = 256, 32
 
 _Rank = tuple[float, int]
 
@@ -66,10 +67,11 @@ class OtherSizes:
 
     def _rank(self, run: Run) -> _Rank:
         index = self._cache.index
-        return np.inf if run.running else index.policy.value(run, index.now), run.last_used
+        value = np.inf if run.running else index.policy.value(run, index.now)
+        return value, run.last_used - index.uses
 
     def _surveys(self) -> Iterator[None]:
-        """Yields often, so that the work is spread over many requests."""
+        """Each request takes it on to its next yield."""
         while True:
             runs, ranks, passed = [*self._cache.index.root.children.values()], [], 0
             for number, run in enumerate(runs):
@@ -78,7 +80,8 @@ class OtherSizes:
                 samples, passed = divmod(passed + run.length * is_known, self._stride)
                 if samples:
                     ranks += [self._rank(run)] * samples
-                if samples or not number % _RUNS_FOR_A_REQUEST:
+                if (number + 1) % _RUNS_AT_ONCE == 0:
                     yield
-            self._ranks = sorted(ranks)
-            yield
+            self._ranks, rest = sorted(ranks), 1 + len(runs) // _RUNS_FOR_A_REST + len(ranks) // 2
+            runs.clear()
+            yield from [None] * rest

@@ -67,7 +67,7 @@ class Index:
         Each maps to the chunk at which the conversation now resumes. What that chunk does not
         need is dropped before anything is evicted.
         """
-        self._uses = 0
+        self.uses = 0
         self._sparse_groups = [g.index for g in layout.groups if g.is_sparse]
         self._dense_groups = [g.index for g in layout.groups if not g.is_sparse]
         frames = [own.chunk_blocks * own.block_frames for own in units]
@@ -164,11 +164,11 @@ class Index:
 
     def set_running(self, path: Sequence[Run], is_running: bool) -> None:
         """One lease's request has got its device blocks, or given them up."""
-        self._uses += not is_running
+        self.uses += not is_running
         for run in path:
             run.running += 1 if is_running else -1
             if run.unspilled and not run.unspilled_children:
-                run.last_used = run.last_used if is_running else self._uses
+                run.last_used = run.last_used if is_running else self.uses
                 self._rank_on_device(run)
 
     def set_idle(self, tip: Run, is_idle: bool) -> None:
@@ -196,12 +196,12 @@ class Index:
 
     def leave(self, tip: Run, stored_end: int, is_use: bool) -> None:
         """End one lease of a path, and drop what no request could resume from."""
-        self._uses += is_use
+        self.uses += is_use
         path = tip.path()
         for run in path:
             run.users -= 1
             if is_use:
-                run.last_used = self._uses
+                run.last_used = self.uses
             if run.stored_end < stored_end:
                 run.stored_end = stored_end
             self.leased_chunks -= 0 if run.users else run.resident

@@ -26,7 +26,7 @@ class Movers:
         writers: Sequence[Writer],
         in_step_frames: float,
     ) -> None:
-        self.transfers = transfers
+        self.transfers, self._step_tokens = transfers, model.step_tokens
         stretches = Stretches(model, device)
         self.spills = spills = Spills(model, device, ram, transfers, stretches)
         self._swaps = swaps = Swaps(ram, spills, transfers)
@@ -38,6 +38,16 @@ class Movers:
         self.stores.end(tracked)
         self.loads.forget(tracked.context)
         self.transfers.unpin(tracked.context)
+
+    def passes_quietly(self, step: Step) -> bool:
+        """In place of `plan_step`, if the step only decodes, and no store or spill is due."""
+        tokens, requests = step.total_num_scheduled_tokens, len(step.num_scheduled_tokens)
+        if not (0 < tokens <= requests * self._step_tokens and self.spills.has_margin):
+            return False
+        if self.stores.sleeps_through_step():
+            self.spills.note_skipped(tokens)
+            return True
+        return False
 
     def plan_step(self, step: Step, requests: Mapping[str, Tracked]) -> None:
         self.loads.plan_step()

@@ -77,6 +77,7 @@ class Spills:
         self._window_share = sum(map(layout.chunk_blocks, windows)) / size
         self._state_chunks = sum(group.kind is Kind.MAMBA for group in layout.groups) / size
         self._taken_at_once = self._loads_lead = 0.0
+        self._skipped_tokens = 0
         self.copying_chunks = 0
         """Those that are being spilled, and wait at the back of vLLM's queue meanwhile."""
 
@@ -86,6 +87,15 @@ class Spills:
     def note_taken(self, blocks: int) -> None:
         """A load has taken these, and waits for no spill."""
         self._taken_at_once += blocks / self.chunk_blocks
+
+    def note_skipped(self, tokens: int) -> None:
+        """A step has computed these, and was not planned."""
+        self._skipped_tokens += tokens
+
+    @property
+    def has_margin(self) -> bool:
+        spilling = self._ram.spilling
+        return not spilling.chunks or self._free_chunks() - spilling.chunks >= spilling.margin
 
     def note_loaded(self, chunks: float) -> None:
         self._loads_lead = min(self._loads_lead + chunks, self._ram.spilling.device_chunks)
@@ -137,9 +147,10 @@ class Spills:
         if not spilling.is_on:
             return
         others = computed * self._window_share + self._state_chunks * _STATES_IN_A_STEP
-        spilling.note_demand(self._taken_at_once + others, computed)
-        self._taken_at_once = 0
-        self._loads_lead = max(self._loads_lead - computed, -spilling.device_chunks)
+        earlier = self._skipped_tokens / self._layout.chunk_tokens
+        spilling.note_demand(self._taken_at_once + others, computed, earlier)
+        self._taken_at_once = self._skipped_tokens = 0
+        self._loads_lead = max(self._loads_lead - computed - earlier, -spilling.device_chunks)
         while (oldest := spilling.oldest) and not self._is_on_device(oldest, oldest.tip.end):
             self.spill(Leaving(oldest, spilling.take_lost(oldest)))
         for leaving in self.take_for(unusable_chunks):

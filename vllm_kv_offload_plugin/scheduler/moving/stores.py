@@ -63,6 +63,7 @@ class Stores:
         self._size = model.layout.chunk_tokens
         self._progress: dict[Tracked, _Progress] = {}
         self._due = Timetable(model.step_tokens)
+        self.sleeps_through_step = self._due.skip_step
         self._batch_tokens = _answer_batch_tokens(model)
 
     def _own_limit(self, tracked: Tracked) -> int:

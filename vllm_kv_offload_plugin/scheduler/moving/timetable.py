@@ -37,6 +37,12 @@ class Timetable:
         self._awake.clear()
         self._wake_at.clear()
 
+    def skip_step(self) -> bool:
+        """In place of `reached`, if all are asleep. Returns whether they are."""
+        are_asleep = not self._awake and self._step + 1 not in self._wake_at
+        self._step += are_asleep
+        return are_asleep
+
     def reached(self, scheduled: Mapping[str, int]) -> list[tuple[Tracked, int]]:
         """Call once a step. Those that this step takes to their length, and their tokens in it."""
         self._step += 1
