@@ -12,6 +12,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from copy import copy
 from functools import partial
 from itertools import cycle, pairwise, takewhile
+from multiprocessing import get_context
 from pathlib import Path
 from statistics import mean, quantiles
 
@@ -56,6 +57,7 @@ def compare_disk(folder: Path, chunk_bytes: int) -> None:
                 f"vLLM's fs, {PARALLEL} requests": partial(getattr(theirs, way), PARALLEL),
             }
             compare(f"Disk, {way}, {named(chunk_bytes)}", "GB/s", contenders, rounds=7)
+        ours.close()
 
 
 @contextmanager
@@ -90,8 +92,7 @@ def compare_gil(settings: dict) -> None:
             prompt.delete()
         return 1000 * seconds_held(getattr(prompt, way)) / (len(prompt.pool) / 1e9)
 
-    # Less than elsewhere: beside a thread that never lets go of the GIL, a tier crawls.
-    with prompts_in(settings, _SERVER_BYTES // 4) as prompts:
+    with prompts_in(settings) as prompts:
         for way in ("read", "write"):
             contenders = {name: partial(held, prompt, way) for name, prompt in prompts.items()}
             compare(f"{settings['type']}, {way}, the GIL held for each GB", "ms", contenders, 3)
@@ -133,9 +134,9 @@ def compare_fill(folder: Path) -> None:
     def share(chunk_bytes: int) -> float:
         bound = ("--maxmemory", _VALKEY_BYTES, "--maxmemory-policy", "allkeys-lru")
         with valkey_server(folder, *bound) as (port, _):
-            written(valkey_at(port), chunk_bytes, _VALKEY_BYTES * 5 // 4)
+            prompt = written(valkey_at(port), chunk_bytes, _VALKEY_BYTES * 5 // 4)
             (tier,) = create_tiers([valkey_at(port)])
-            with closing(tier):
+            with closing(prompt), closing(tier):
                 sizes = tier.exact_sizes(list(tier.scan()))
         # What is left of a pack beyond whole chunks is its head. An index is less than a chunk.
         return 100 * sum(size - size % chunk_bytes for size in sizes) / _VALKEY_BYTES
@@ -146,6 +147,18 @@ def compare_fill(folder: Path) -> None:
 
 def valkey_at(port: int) -> dict[str, object]:
     return {"type": "valkey", "url": f"valkey://127.0.0.1:{port}"}
+
+
+_filled: list[TierBench] = []
+
+
+def _fill(settings: dict) -> None:
+    _filled.append(written(settings, 2 * MIB, 64 * MIB))
+
+
+def _read_and_write() -> None:
+    _filled[0].read()
+    _filled[0].write()
 
 
 def compare_steps(folder: Path, tiers: dict[str, dict]) -> None:
@@ -163,7 +176,7 @@ def compare_steps(folder: Path, tiers: dict[str, dict]) -> None:
     }
     llm = LLM(str(folder / "full"), dtype="float32", block_size=32, max_model_len=512, **options)
     torch.set_num_threads(1)
-    sampling = SamplingParams(temperature=0, max_tokens=200, ignore_eos=True, detokenize=False)
+    sampling = SamplingParams(temperature=0, max_tokens=150, ignore_eos=True, detokenize=False)
 
     own_core, *other_cores = sorted(os.sched_getaffinity(0))
 
@@ -179,22 +192,28 @@ def compare_steps(folder: Path, tiers: dict[str, dict]) -> None:
 
     steps_ms()
     contenders = {"no tier": steps_ms}
-    for name, settings in tiers.items():
-        prompt = written(settings, 2 * MIB, 64 * MIB)
-        contenders[f"{name}, saturated"] = partial(steps_ms, prompt.read, prompt.write)
-    rounds = take_turns(contenders, 3)
+    with ExitStack() as stack:
+        for name, settings in tiers.items():
+            prompt = stack.enter_context(closing(written(settings, 2 * MIB, 64 * MIB)))
+            contenders[f"{name}, saturated"] = partial(steps_ms, prompt.read, prompt.write)
+            # What is left without our threads and the GIL: the cores' shared caches and units.
+            other = stack.enter_context(get_context("spawn").Pool(1, _fill, [settings]))
+            elsewhere = partial(other.apply, _read_and_write)
+            elsewhere()
+            contenders[f"{name}, by another program"] = partial(steps_ms, elsewhere)
+        rounds = take_turns(contenders, 5)
     for title, figure in (("mean", mean), ("99th percentile", lambda s: quantiles(s, n=100)[-1])):
         samples = {name: list(map(figure, steps)) for name, steps in rounds.items()}
         print_ratios(f"A decode step on a core of its own, beside a tier: {title}", "ms", samples)
 
 
 def confine(own_core: int, other_cores: list[int]) -> None:
-    """This thread gets one core, and all others of this process and its servers get the rest."""
-    for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+    """This process gets one core, and its helpers and servers get the rest."""
+    own = psutil.Process()
+    for process in (own, *own.children(recursive=True)):
         for thread in process.threads():
             with suppress(ProcessLookupError):
-                os.sched_setaffinity(thread.id, other_cores)
-    os.sched_setaffinity(0, [own_core])
+                os.sched_setaffinity(thread.id, [own_core] if process is own else other_cores)
 
 
 def main() -> None:

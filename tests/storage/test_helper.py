@@ -80,7 +80,7 @@ def test_helper_moves_the_workers_pool_and_ends_with_it(tmp_path, kind):
 def test_tier_pauses_when_its_helper_is_lost_and_comes_back(tmp_path, fate, logged, monkeypatch):
     worker = Worker(tmp_path, **SLOW)
     with monkeypatch.context() as patch:
-        patch.setattr(helper, "_LONGEST_SILENCE_S", 2)
+        patch.setattr(helper, "_LONGEST_SILENCE_S", 5)
         worker.write()
         worker.helper.send_signal(fate)
         ends = [(ending.stuck, ending.late, ending.is_up) for ending in worker.endings()]

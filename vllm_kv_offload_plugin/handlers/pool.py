@@ -12,6 +12,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ..huge_pages import claim_huge_pages
+
 # Linux 6.11 to 6.13 refuses to pin more than 2 GiB in one call.
 SPAN_BYTES = 1 << 30
 # No kernel can be launched during a pin call. vLLM's own connector pins as much at a time.
@@ -101,7 +103,10 @@ class HostPool:
 
         def claim(start: int) -> None:
             os.sched_setaffinity(0, cpus)  # Of this thread alone.
-            self.array[start : min(start + _CLAIM_BYTES, span.stop) : mmap.PAGESIZE] = 0
+            stop = min(start + _CLAIM_BYTES, span.stop)
+            if self.fd is not None:
+                claim_huge_pages(self.fd, start, stop)
+            self.array[start : stop : mmap.PAGESIZE] = 0
 
         threads = min(len(cpus), _MOST_CLAIMING_THREADS)
         with ThreadPoolExecutor(threads, "kv-offload-claim") as executor:

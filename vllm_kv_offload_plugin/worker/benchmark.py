@@ -11,6 +11,7 @@ import numpy as np
 
 from ..cache.groups import Kind, KVGroup, KVLayout
 from ..cache.keys import Keys
+from ..huge_pages import claim_huge_pages
 from ..storage.access import RecordLayout, TierAccess
 from ..storage.format.catalog import Namespace
 from ..storage.format.grid import pack_chunks
@@ -42,7 +43,8 @@ class TierBench:
         self._chunks = range(max(size // chunk_bytes, 1))
         self._chunk_bytes = chunk_bytes
         self._fd = os.memfd_create("kv-offload-bench")
-        os.ftruncate(self._fd, len(self._chunks) * chunk_bytes)
+        os.ftruncate(self._fd, pool_bytes := len(self._chunks) * chunk_bytes)
+        claim_huge_pages(self._fd, 0, pool_bytes)
         self.pool = np.frombuffer(mmap.mmap(self._fd, 0), np.uint8)
         self.pool.reshape(-1, chunk_bytes)[:] = np.frombuffer(os.urandom(chunk_bytes), np.uint8)
         self._pack_chunks = pack_chunks(layout, tier, chunk_bytes)
@@ -68,7 +70,7 @@ class TierBench:
     def write(self) -> float:
         """Under new keys, in place of the last ones."""
         self.delete()
-        self._keys = Keys([os.urandom(32) for _ in self._chunks])
+        self._keys = Keys.from_packed(os.urandom(32 * len(self._chunks)), 32)
         parts = self._parts(len(self.pool) // _WRITERS)
         rate, done = self._run([Write([part], time.time_ns()) for part in parts])
         if any(progress.dropped_records for progress in done):

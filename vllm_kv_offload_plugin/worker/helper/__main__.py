@@ -19,8 +19,8 @@ from ...logs import logger
 from ..tier_jobs import FLUSH_TIMEOUT_S, TierJobs
 from .messages import Close, Log, Opened, Start, Submit, Use
 
-# While jobs run, this often their deadlines are checked, and the worker hears that we are alive.
-_BUSY_TICK_S, _IDLE_TICK_S = 0.05, 1.0
+# How often the jobs' deadlines are checked, and how often a busy helper says that it is alive.
+_DEADLINES_S, _ALIVE_S = 0.05, 1.0
 
 
 class _Worker(logging.Handler):
@@ -30,7 +30,7 @@ class _Worker(logging.Handler):
         super().__init__()
         self._connection, self._sending, self._pid = connection, threading.Lock(), os.getppid()
         self.inbox: SimpleQueue[list[Any]] = SimpleQueue()
-        self._has_hung_up = False
+        self._has_hung_up, self.told_at = False, 0.0
 
     def listen(self) -> None:
         try:
@@ -48,6 +48,7 @@ class _Worker(logging.Handler):
 
     def send(self, messages: list[Any]) -> None:
         with self._sending, suppress(OSError):
+            self.told_at = time.monotonic()
             self._connection.send(messages)
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -66,11 +67,10 @@ def _serve(worker: _Worker, start: Start) -> None:
     except ConfigError as error:  # That stops a start. Later, each job tries again.
         worker.send([Opened(False, str(error))])
     while not (worker.is_gone and worker.inbox.empty()):
-        try:
-            messages = worker.inbox.get(timeout=_IDLE_TICK_S if jobs.is_idle else _BUSY_TICK_S)
-        except Empty:
-            messages = None
-        for message in messages or ():
+        messages = []
+        with suppress(Empty):
+            messages = worker.inbox.get(timeout=_ALIVE_S if jobs.is_idle else _DEADLINES_S)
+        for message in messages:
             match message:
                 case Use():
                     jobs.use(message.in_pool(pool))
@@ -79,7 +79,8 @@ def _serve(worker: _Worker, start: Start) -> None:
                 case Close(flush_s):
                     jobs.close(flush_s)
                     return
-        if not jobs.is_idle and ((endings := [*jobs.poll()]) or messages is None):
+        endings = [*jobs.poll()]
+        if endings or (not jobs.is_idle and time.monotonic() > worker.told_at + _ALIVE_S):
             worker.send(endings)
     if not jobs.is_idle:
         logger.warning(

@@ -20,7 +20,7 @@ from .process import Process
 
 # For Python's start and the imports, on a host that is busy.
 _START_S = 30.0
-# A helper with jobs speaks many times a second, whatever its tier does.
+# A helper with jobs speaks once a second, whatever its tier does.
 _LONGEST_SILENCE_S = 30.0
 _EXIT_S = 2.0
 
