@@ -162,9 +162,8 @@ def _read_and_write() -> None:
 
 
 def compare_steps(folder: Path, tiers: dict[str, dict]) -> None:
-    os.environ |= {"TORCH_CPU_PLATFORM": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+    os.environ["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"
     os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_LOGGING_LEVEL": "ERROR"}
-    import torch
     from torch_cpu_platform.tiny_models import write_models
     from vllm import LLM, SamplingParams
 
@@ -175,7 +174,6 @@ def compare_steps(folder: Path, tiers: dict[str, dict]) -> None:
         "kv_cache_memory_bytes": 16 * MIB,
     }
     llm = LLM(str(folder / "full"), dtype="float32", block_size=32, max_model_len=512, **options)
-    torch.set_num_threads(1)
     sampling = SamplingParams(temperature=0, max_tokens=150, ignore_eos=True, detokenize=False)
 
     own_core, *other_cores = sorted(os.sched_getaffinity(0))
@@ -222,7 +220,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=_PARTS, default=_PARTS)
     parser.add_argument("--tiers", nargs="+", choices=_TIERS, default=_TIERS)
     args = parser.parse_args()
-    os.environ["TORCH_CPU_PLATFORM"] = "1"
+    os.environ |= {"TORCH_CPU_PLATFORM": "1", "OMP_NUM_THREADS": "1"}
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=args.folder)))
         # Before the servers start, since they use the same disk in the background.

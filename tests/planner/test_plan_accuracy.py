@@ -20,9 +20,9 @@ pytestmark = pytest.mark.slow
 DEVICE_PERCENT, RAM_PERCENT, QUEUES = 5, 5, ("0", "64")
 
 
-def agents(requests):
-    """Twelve long conversations are open at a time, so that one load takes much of the device."""
-    rng, new, chats = random.Random(0), count(), [[] for _ in range(12)]
+def agents(requests, at_a_time):
+    """Few long conversations are open at a time, so that one load takes much of the device."""
+    rng, new, chats = random.Random(0), count(), [[] for _ in range(at_a_time)]
     for number in range(requests):
         chat = rng.choice(chats)
         if rng.random() < 0.05:
@@ -31,9 +31,9 @@ def agents(requests):
         yield {"timestamp": 1000 * number, "input_length": 512 * len(chat), "hash_ids": [*chat]}
 
 
-def agents_trace(folder, requests):
+def agents_trace(folder, requests, at_a_time=12):
     trace = folder / "agents.jsonl"
-    trace.write_text("".join(json.dumps(row) + "\n" for row in agents(requests)))
+    trace.write_text("".join(json.dumps(row) + "\n" for row in agents(requests, at_a_time)))
     return trace
 
 
@@ -70,13 +70,12 @@ def test_larger_steps_cost_hits_since_spills_need_a_larger_margin(tmp_path, caps
 
 
 def test_running_estimate_is_near_the_planner(tmp_path, mocker):
-    """So small a cache turns over in ten requests, which is the estimate's worst case."""
-    trace, sizes = read_trace(agents_trace(tmp_path, 2500), None), KVSizes.by_hand(1, 0, 512)
-    replay, spy = Replay(trace, sizes, 150, 0, 8192), mocker.spy(OtherSizes, "hit_ratios")
+    trace, sizes = read_trace(agents_trace(tmp_path, 3000, 60), None), KVSizes.by_hand(1, 0, 512)
+    replay, spy = Replay(trace, sizes, 700, 0, 8192), mocker.spy(OtherSizes, "hit_ratios")
 
     def planned(blocks):
         return replay.run(blocks * 512, {}, 0, lambda: None).hit_blocks * 512 / trace.prompt_tokens
 
-    planned(300)
+    planned(1200)
     estimates = spy.spy_return
-    assert estimates == pytest.approx({f: planned(int(300 * f)) for f in (0.5, 2, 4)}, abs=0.07)
+    assert estimates == pytest.approx({f: planned(int(1200 * f)) for f in (0.5, 2, 4)}, abs=0.05)

@@ -15,9 +15,9 @@ from ..keys import Keys
 from ..prefixes.tree import Run
 
 FACTORS = (0.5, 2.0, 4.0)
-_SAMPLES_IN_CACHE = 16
+_SAMPLES_IN_CACHE, _REQUESTS_FOR_A_SAMPLE = 16, 4
 # A survey must be quick, or it would miss the young runs. A rest then spreads its cost.
-_RUNS_AT_ONCE, _RUNS_FOR_A_REST = 256, 32
+_RUNS_AT_ONCE, _RUNS_FOR_A_REST = 1024, 64
 
 _Rank = tuple[float, int]
 
@@ -37,16 +37,22 @@ class OtherSizes:
         """Of one chunk in each stride of the history, the lowest first."""
         self._reused = [0] * (int(max(FACTORS) + 1) * (device_chunks + ram) // stride + 1)
         """Requests' chunks, by the samples that outranked them."""
-        self._hits = self._chunks = 0.0
+        self._requests = 0
+        self._hits = self._chunks = self._sampled_hits = self._sampled_chunks = 0.0
         self._survey = self._surveys()
 
     def started(self, keys: Keys, hit_chunks: float, prompt_chunks: float) -> None:
         """Before the cache counts the request as seen. The hit is on the device and in RAM."""
         if not self._steps:
             return
-        next(self._survey)
+        self._requests += 1
         self._hits += hit_chunks
         self._chunks += prompt_chunks
+        if self._requests % _REQUESTS_FOR_A_SAMPLE:
+            return
+        next(self._survey)
+        self._sampled_hits += hit_chunks
+        self._sampled_chunks += prompt_chunks
         (run, end), place = self._cache.last_seen(keys), len(self._reused)
         while run.parent and place:  # What is kept keeps its prefix.
             place = min(place, len(self._ranks) - bisect_right(self._ranks, self._rank(run)))
@@ -56,14 +62,14 @@ class OtherSizes:
         self._reused[0] += end
 
     def hit_ratios(self) -> dict[float, float]:
-        if not self._chunks:
+        if not self._sampled_chunks:
             return {}
         curve, sizes = np.cumsum([0, *self._reused]), np.arange(len(self._reused) + 1)
-        here = np.interp(self._hits, curve, sizes)
-        return {
-            factor: float(np.interp(here + step, sizes, curve)) / self._chunks
-            for factor, step in self._steps.items()
-        }
+        here = np.interp(self._sampled_hits, curve, sizes)
+        there = np.interp(here + np.array([*self._steps.values()]), sizes, curve)
+        gains = (there - np.interp(here, sizes, curve)) / self._sampled_chunks
+        ratios = np.clip(self._hits / self._chunks + gains, 0, 1)
+        return dict(zip(self._steps, ratios.tolist(), strict=True))
 
     def _rank(self, run: Run) -> _Rank:
         index = self._cache.index
@@ -71,7 +77,7 @@ class OtherSizes:
         return value, run.last_used - index.uses
 
     def _surveys(self) -> Iterator[None]:
-        """Each request takes it on to its next yield."""
+        """Each sampled request takes it on to its next yield."""
         while True:
             runs, ranks, passed = [*self._cache.index.root.children.values()], [], 0
             for number, run in enumerate(runs):
