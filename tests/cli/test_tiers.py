@@ -17,7 +17,7 @@ from vllm_kv_offload_plugin.storage.format import grid, record
 from vllm_kv_offload_plugin.storage.format.labels import label_keys, write_label
 from vllm_kv_offload_plugin.testing.tiers import buffers, open_tier, read_back
 
-from ..servers import s3_server, valkey_cluster, valkey_server
+from ..servers import free_port, s3_server, valkey_cluster, valkey_server
 from ..storage.requests import NAMESPACE, Prompt
 
 OLD, NEW = b"old-one.", b"new-one."
@@ -306,3 +306,11 @@ def test_erase_names_what_it_lacks(cli, folder, monkeypatch):
     assert "--tier" in cli("erase", "--tenant", "acme", "--no-servers")
     assert "empty" in cli("erase", "--tenant", "", "--tier", folder[0], "--no-servers")
     assert "KV_OFFLOAD_ADMIN_KEY" in cli("erase", "--tenant", "acme", "--server", "127.0.0.1:9")
+
+
+def test_erase_goes_on_past_a_tier_that_is_down_and_then_fails(cli, folder):
+    root, tier = folder
+    (prompt := Prompt(tier, range(20), author=author_of("acme"))).write()
+    down = f"valkey://127.0.0.1:{free_port()}"
+    said = cli("erase", "--tenant", "acme", "--tier", down, "--tier", root, "--no-servers")
+    assert "not complete" in said and prompt.hit() == 0

@@ -124,3 +124,14 @@ def test_only_a_class_that_says_so_runs_in_a_helper(tmp_path):
     (built_in,) = create_tiers([{"type": "fs", "root_dir": str(tmp_path)}])
     tiers = [built_in, Own(built_in.settings), DictTier()]
     assert list(map(helper.runs_apart, tiers)) == [True, False, False]
+
+
+def test_pool_for_helpers_gives_its_memory_back():
+    from vllm_kv_offload_plugin import HostPool
+
+    pool = HostPool(8, 1 << 20, [1], has_helpers=True)
+    pool.populate()
+    with open(os.dup(pool.fd)) as file:
+        assert os.fstat(file.fileno()).st_blocks * 512 == pool.size
+        pool.close()
+        assert os.fstat(file.fileno()).st_blocks == 0

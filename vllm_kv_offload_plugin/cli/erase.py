@@ -53,8 +53,13 @@ def run(options: argparse.Namespace) -> None:
     servers = [Engines(address) for address in options.server]
     if not places and (not servers or any(server.tiers for server in servers)):
         raise UsageError("Name the tiers with --tier, such as the JSON of --kv-transfer-config.")
+    rows, failures = [], []
     with erased_from(servers, name) as removed:
-        rows = [tiers.inspect(place, partial(_delete, name, options.older_too)) for place in places]
+        for place in places:
+            try:
+                rows.append(tiers.inspect(place, partial(_delete, name, options.older_too)))
+            except UsageError as error:  # The others are still erased.
+                failures.append(str(error))
     rows = [{"place": url, **counts} for url, counts in removed.items()] + rows
     print(json.dumps(rows, indent=2) if options.json else table(_COLUMNS, rows))
     for row in rows:
@@ -63,6 +68,8 @@ def run(options: argparse.Namespace) -> None:
                 f"Tier {row['place']} has {older:,} records that an earlier release may have "
                 "stored. They don't say whose they are. Add --older-too to delete them all."
             )
+    if failures:
+        raise UsageError(f"The erasure is not complete. {' '.join(failures)}")
 
 
 def _delete(name: bytes, older_too: bool, inventory: Inventory) -> dict[str, Any]:

@@ -63,12 +63,17 @@ class HostPool:
         shared_fd: int | None = None,
         *,
         defers: bool = False,
+        has_helpers: bool = False,
     ) -> None:
-        """Takes over `shared_fd`, an open `SharedFile` that other processes map too."""
+        """Takes over `shared_fd`, an open `SharedFile` that other workers map too."""
         self.frame_bytes = frame_bytes
         self.block_frames = tuple(block_frames)
         self.size = frame_count * frame_bytes
+        self._release = mmap.MADV_DONTNEED
+        if has_helpers and shared_fd is None:  # No other worker needs it once this one is done.
+            shared_fd, self._release = SharedFile.create().fd, mmap.MADV_REMOVE
         self.fd = shared_fd
+        """What another process can map."""
         if shared_fd is None:
             self._map = mmap.mmap(-1, self.size, flags=mmap.MAP_PRIVATE)
         else:
@@ -127,7 +132,7 @@ class HostPool:
     def close(self) -> None:
         """Give the memory back. The addresses stay mapped while anything refers to the pool."""
         with suppress(OSError):  # Pages that a stuck copy keeps pinned can't be dropped.
-            self._map.madvise(mmap.MADV_DONTNEED)
+            self._map.madvise(self._release)
         if self.fd is not None:
             os.close(self.fd)
             self.fd = None

@@ -83,10 +83,13 @@ def claim_share(
     )
     pool = None
     if any(block_bytes):
-        if has_helpers and shared_fd is None:
-            shared_fd = SharedFile.create().fd
         pool = HostPool(
-            plan.frame_count, frame_bytes[owner], plan.block_frames, shared_fd, defers=defers
+            plan.frame_count,
+            frame_bytes[owner],
+            plan.block_frames,
+            shared_fd,
+            defers=defers,
+            has_helpers=has_helpers,
         )
         placement.claim_start(pool)
     if len(pools) < len(workers):
