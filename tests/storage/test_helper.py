@@ -131,7 +131,7 @@ def test_pool_for_helpers_gives_its_memory_back():
 
     pool = HostPool(8, 1 << 20, [1], has_helpers=True)
     pool.populate()
-    with open(os.dup(pool.fd)) as file:
+    with os.fdopen(os.dup(pool.fd)) as file:
         assert os.fstat(file.fileno()).st_blocks * 512 == pool.size
         pool.close()
         assert os.fstat(file.fileno()).st_blocks == 0
