@@ -1,10 +1,11 @@
 """CPU time in a connector's scheduler half, on real models' KV groups, beside vLLM's connector."""
 
-from .scheduler import EAGER, OURS, SchedulerOnly  # isort: skip
+from .scheduler import EAGER, OURS, SchedulerOnly, disk  # isort: skip
 
+import gc
 from collections.abc import Callable
 from functools import partial
-from itertools import count
+from itertools import count, islice
 from typing import Any
 
 from tests.layouts.cases import Recipe
@@ -18,7 +19,7 @@ _MODELS = {
     "Gemma-3-27B": Recipe("gemma-3-27b", block_size=16),
     "Qwen3.5-27B": Recipe("qwen3.5-27b"),
 }
-_HYBRID = _MODELS["gpt-oss-120b"]
+_DENSE, _HYBRID = _MODELS["Llama-3.1-8B"], _MODELS["gpt-oss-120b"]
 _REQUESTS, _ANSWER = 64, 1024
 _TURN, _EARLIER_TURNS = 256, 200
 _chats = count()
@@ -34,10 +35,13 @@ class _Timed:
         self.meter.clear()
         for chat in chats:
             self.engine.add(tokens, partial(_hash_of, chat), answer, **params)
+        self.drain()
+        return self.meter.totals["scheduler"]
+
+    def drain(self) -> None:
         while self.engine.scheduler.has_requests():
             self.engine.now += 0.01
             self.engine.step()
-        return self.meter.totals["scheduler"]
 
 
 def _hash_of(chat: int, tokens: int) -> bytes:
@@ -59,6 +63,38 @@ def _late_turns(recipe: Recipe, connector: str) -> Callable[[], float]:
     return partial(take, 10)
 
 
+def _forking_turns(earlier: int) -> Callable[[], float]:
+    """Each turn adds 32 tokens, and drops the last 32 of the one before."""
+    timed, turns = _Timed(_DENSE, OURS, 1_000_000, 8_000_000), count(1)
+
+    def hash_of(kept: int, tokens: int) -> bytes:
+        return _hash_of(0 if tokens <= kept else kept, tokens)
+
+    def take(number: int) -> float:
+        timed.meter.clear()
+        for turn in islice(turns, number):
+            timed.engine.add(32 * turn + 33, partial(hash_of, 32 * turn))
+            timed.drain()
+        return timed.meter.totals["scheduler"] / number
+
+    take(earlier)
+    return partial(take, 10)
+
+
+def _longest_step(waiting: int) -> float:
+    """A batch arrives at once, and each of its requests must ask a disk."""
+    timed = _Timed(_DENSE, OURS, 1_000_000, 8_000_000, **disk())
+    gc.freeze()  # As vLLM does once it has started.
+    for chat in islice(_chats, waiting):
+        timed.engine.add(256, partial(_hash_of, chat))
+    steps = []
+    for _ in range(20):
+        timed.meter.clear()
+        timed.engine.step()
+        steps.append(timed.meter.totals["scheduler"])
+    return max(steps) / 1000
+
+
 def _tenants(quotas: int) -> Callable[[], float]:
     """A thousand tenants take turns on a full RAM."""
     shares = {str(tenant): "64MiB" for tenant in range(quotas)}
@@ -77,6 +113,10 @@ def main() -> None:
         for name, recipe in _MODELS.items():
             contenders = {"vLLM": work(recipe, EAGER), "ours": work(recipe, OURS)}
             compare(f"{name}, {title}", "µs", contenders, rounds=3)
+    turns = {f"turn {n}": _forking_turns(n) for n in (120, 1200)}
+    compare("Llama-3.1-8B, a chat that forks at every turn", "µs", turns)
+    queues = {f"{n} waiting": partial(_longest_step, n) for n in (2000, 20_000)}
+    compare("Llama-3.1-8B, the longest step", "ms", queues, rounds=3)
     compare("gpt-oss-120b, a request", "µs", {f"{n} quotas": _tenants(n) for n in (0, 1000)})
 
 

@@ -1,10 +1,13 @@
 """Both halves with tiers, whose jobs and faults are simulated."""
 
+from unittest.mock import Mock
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from vllm_kv_offload_plugin.cache.forecast.costs import Rate, is_load_too_slow
+from vllm_kv_offload_plugin.scheduler.queue import lookups
 from vllm_kv_offload_plugin.tiering import prefetch
 
 from ..simulation.copies import NEVER
@@ -366,6 +369,24 @@ def test_step_probes_for_a_bounded_number_of_requests_in_queue_order(start, monk
     assert [waiting.request.request for waiting in unprobed] == requests[4:]
     world.drain()
     assert all(request.num_output_tokens == 2 for request in requests)
+
+
+def test_step_asks_about_a_bounded_number_of_requests_however_many_wait(start, monkeypatch):
+    monkeypatch.setattr(lookups, "_MOST_DEFERRED_IN_A_STEP", 10)
+    settings = {"lookup_timeout_s": 10}
+    world = start("full", tiers=[{}], tier_steps=3, batch_tokens=40, settings=settings)
+    for seed in range(5):
+        world.serve(ask(20, seed))
+    assert world.reset(connector=True, new_weights=False)
+    requests = [world.submit(str(seed), ask(20, seed)) for seed in range(200)]
+    half, asked = world.halves[0], []
+    monkeypatch.setattr(half, "lookup", Mock(wraps=half.lookup))
+    while world.scheduler.has_requests():
+        world.step()
+        asked.append(half.lookup.call_count)
+        half.lookup.reset_mock()
+    assert 10 < max(asked) <= 20
+    assert [world.hits[request] for request in requests[:5]] == [16] * 5
 
 
 def test_damage_that_a_probe_finds_is_a_fault_and_no_new_prompt(start):

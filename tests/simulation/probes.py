@@ -77,6 +77,7 @@ _PROBES = {
     "prefetch waited for frames": (Prefetches, "_fits", lambda sent, *_: not sent),
     "write waited for its stores": (transfers, "cached_start", lambda found, *_: found is None),
     "superseded point dropped": (Index, "_drop_superseded", lambda dropped, *_: dropped),
+    "dead end forgotten": (Index, "_cut_off", lambda *_: True),
     "finished conversation evicted": (Victims, "choose", lambda run, *_: run and run.is_finished),
     "early read": (Prefetches, "_read", lambda _, __, p, *args: p.is_early and p.held_frames),
     "pack shared in part": (

@@ -46,6 +46,7 @@ def scenario_of(seed, rng):
         draw_tails(random.Random(f"tails {seed}"), scenario)
         draw_packs(random.Random(f"packs {seed}"), scenario)
         scenario.wide_transit = random.Random(f"transit {seed}").random() < 0.5
+        scenario.keeps_few_forks = not scenario.calm and bool(seed % 2)
         scenario.hints = random.Random(f"hints {seed}").random() < 0.3
     if random.Random(f"events {seed}").random() < 0.2:
         scenario.events = True

@@ -66,6 +66,8 @@ class Scenario:
     pack_chunks: int = 1
     wide_transit: bool = False
     """Whether several pieces fit in transit at once, as in a large pool."""
+    keeps_few_forks: bool = False
+    """Whether paths as short as these lose their dead ends."""
 
     is_overloaded: bool = False
     """Whether admission holds a request for any cost at all. These GPUs are too fast for it."""

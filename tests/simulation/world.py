@@ -26,6 +26,7 @@ from vllm.v1.request import Request, RequestStatus
 from vllm.v1.worker.gpu import kv_connector as runner_hooks
 
 from vllm_kv_offload_plugin import KVOffloadConnector, commands
+from vllm_kv_offload_plugin.cache.prefixes import dead_ends
 from vllm_kv_offload_plugin.scheduler import requests, step_times
 from vllm_kv_offload_plugin.scheduler.queue import admission
 from vllm_kv_offload_plugin.storage import runner
@@ -147,6 +148,7 @@ class World:
                 (admission, "_OWN_WAIT", 1e-6 if self.s.is_overloaded else admission._OWN_WAIT),
                 (admission, "_ROUNDS_HELD", 1e9 if self.s.holds_long else admission._ROUNDS_HELD),
                 (step_times, "_SMALLEST_PREFILL", 8 if self.s.is_overloaded else 32),
+                (dead_ends, "_FORKS_KEPT", 1 if self.s.keeps_few_forks else dead_ends._FORKS_KEPT),
                 (runner, "time", clock),
                 (labels, "time", clock),
                 (grid, "chunks_in", lambda *sizes: self.s.pack_chunks),

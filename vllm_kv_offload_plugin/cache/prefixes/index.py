@@ -10,6 +10,7 @@ from ..lookup import attention_end, longest_expected, with_attention
 from ..policies.base import Policy
 from ..policies.lru import LruPolicy
 from .accounts import Account, Accounts
+from .dead_ends import dead_ends
 from .ranking import Ranking
 from .tree import HIT, LOOSE, MISS, Run, RunBlocks, Units
 from .victims import Victims
@@ -186,6 +187,9 @@ class Index:
 
     def join_runs(self, path: Sequence[Run], fewest_sightings: int) -> None:
         """Make one run of a conversation's earlier turns, so that a late turn costs no more."""
+        for run in dead_ends(path):
+            if not run.unspilled:
+                self._cut_off(run)
         for upper, lower in pairwise(path):
             if lower.sightings < fewest_sightings:
                 return
@@ -193,6 +197,11 @@ class Index:
                 if point := self._superseded.pop(upper, None):
                     self._superseded.setdefault(lower, point)
                 lower.absorb_parent()
+
+    def _cut_off(self, run: Run) -> None:
+        if run.resident:
+            self._shrink(run, 0)
+        self._forget(run, 0)
 
     def leave(self, tip: Run, stored_end: int, is_use: bool) -> None:
         """End one lease of a path, and drop what no request could resume from."""
@@ -401,18 +410,21 @@ class Index:
                 excess = run.length
             if excess <= 0:
                 return
-            assert run.parent is not None
-            length = max(run.length - excess, run.resident)
-            self.known_chunks -= run.length - length
-            if not length:
-                del run.parent.children[run.first_key]
-                self.policy.forgotten(run, self.now)
-                run.note = None
-                self.rank(run.parent)
-            del run.keys[length * len(run.keys) // run.length :]
-            run.length = length
-            if length == run.resident:
-                self._forgettable.discard(run)
+            self._forget(run, max(run.length - excess, run.resident))
+
+    def _forget(self, run: Run, length: int) -> None:
+        """All of a run without children but its first `length` chunks."""
+        assert run.parent is not None
+        self.known_chunks -= run.length - length
+        if not length:
+            del run.parent.children[run.first_key]
+            self.policy.forgotten(run, self.now)
+            run.note = None
+            self.rank(run.parent)
+        del run.keys[length * len(run.keys) // run.length :]
+        run.length = length
+        if length == run.resident:
+            self._forgettable.discard(run)
 
 
 def _is_candidate(run: Run) -> bool:

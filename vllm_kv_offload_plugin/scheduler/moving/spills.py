@@ -153,6 +153,8 @@ class Spills:
         self._loads_lead = max(self._loads_lead - computed - earlier, -spilling.device_chunks)
         while (oldest := spilling.oldest) and not self._is_on_device(oldest, oldest.tip.end):
             self.spill(Leaving(oldest, spilling.take_lost(oldest)))
+        for dead_end in spilling.take_dead_ends():
+            self.spill(Leaving(*dead_end))
         for leaving in self.take_for(unusable_chunks):
             self.spill(leaving)
 

@@ -14,6 +14,10 @@ from .loaders import Loaders
 from .partial_hits import PartialHits
 from .starvation import Starvation
 
+# While a step has room, vLLM asks about one waiting request after another until one can run. So
+# beyond this many that wait for KV, the next is computed, in room that would have gone unused.
+_MOST_DEFERRED_IN_A_STEP = 2048
+
 
 @dataclass(slots=True)
 class Lookup:
@@ -46,6 +50,7 @@ class Lookups:
         self._prefetches, self._admission, self._loaders = prefetches, admission, loaders
         self._partial_hits = partial_hits
         self._latest: dict[Tracked, Lookup] = {}
+        self._deferred_in_step = 0
 
     def peek(self, tracked: Tracked) -> bool:
         """Whether RAM or a tier has, or will have, anything for a request."""
@@ -61,6 +66,7 @@ class Lookups:
             return None, False
         tokens = self._tokens(tracked, device_tokens)
         if tokens is None:
+            self._deferred_in_step += 1
             return None, False
         if self._admission and self._admission.holds(tracked, device_tokens + tokens):
             tracked.enter(Phase.HELD)
@@ -135,9 +141,14 @@ class Lookups:
         return lookup.awaited_load[1] is loader
 
     def _may_wait(self, lookup: Lookup) -> bool:
+        if self._deferred_in_step >= _MOST_DEFERRED_IN_A_STEP:
+            return False
         if lookup.deferred_since is None:
             lookup.deferred_since = self._ram.now
         return self._ram.now - lookup.deferred_since < self._timeout_s
+
+    def plan_step(self) -> None:
+        self._deferred_in_step = 0
 
     def take(self, tracked: Tracked) -> Lookup:
         """The request waits no more."""

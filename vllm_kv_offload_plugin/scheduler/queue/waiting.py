@@ -82,6 +82,7 @@ class Waiting:
         return hit, fetch
 
     def plan_step(self, requests: Collection[Tracked], is_empty: bool) -> None:
+        self.lookups.plan_step()
         if is_empty:
             self._starvation.nothing_ran(requests, self._ram.now)
         if self._admission:
