@@ -142,4 +142,6 @@ def test_twenty_restarts_under_load(models, tmp_path, is_killed):
             family = [*top.children(recursive=True), top]
             answers = load_until_it_stops(served, stop, seeds)
             wait_until(lambda: all(has_ended(each.pid) for each in family), 60)  # noqa: B023
-    assert set(Path("/dev/shm").iterdir()) <= shared
+    # A killed vLLM leaves Python's semaphores and its own queues, with or without a connector.
+    left = {path.name for path in set(Path("/dev/shm").iterdir()) - shared}
+    assert not {name for name in left if not (is_killed and name.startswith(("psm_", "sem.mp")))}

@@ -35,6 +35,7 @@ from vllm_kv_offload_plugin.tiering import transit
 from vllm_kv_offload_plugin.vllm import compat, peers, setup
 from vllm_kv_offload_plugin.vllm.stats import Stats
 from vllm_kv_offload_plugin.worker import half as worker
+from vllm_kv_offload_plugin.worker import tiers as tier_worker
 from vllm_kv_offload_plugin.worker.adapters import AdapterDigests
 
 from ..subscriber import Subscriber
@@ -153,6 +154,7 @@ class World:
                 (labels, "time", clock),
                 (grid, "chunks_in", lambda *sizes: self.s.pack_chunks),
                 (transit, "_SHARE", 1 / 4 if self.s.wide_transit else transit._SHARE),
+                (tier_worker, "runs_apart", lambda tier: False),  # A helper has the real clock.
                 (runner, "Threads", lambda name, count: SimulatedThreads(self, name)),
                 (runner.TierRunner, "_yield_to_reads", lambda runner: None),
                 (setup, "_find_adapters", lambda config: AdapterDigests(self.adapters, None)),
