@@ -125,7 +125,7 @@ def test_version_names_ours_vllms_and_the_formats(capsys):
         main(["--version"])
     ours, vllms, formats = capsys.readouterr().out.splitlines()
     assert ours == f"vllm-kv-offload-plugin {version('vllm-kv-offload-plugin')}"
-    assert (vllms, "reads versions 1 to 2" in formats) == (f"vLLM {version('vllm')}", True)
+    assert (vllms, "reads versions 1 to 3" in formats) == (f"vLLM {version('vllm')}", True)
 
 
 def test_every_command_has_examples_and_imports_neither_torch_nor_vllm():
