@@ -134,7 +134,7 @@ def test_too_slow_a_read(start):
 def test_too_slow_by_choice(start):
     world = start("full", tiers=[{}])
     world.serve(ask(50))
-    world.halves[0]._waiting.tiers._links[0].read_rate.add(1, 100 * STEP_S, world.timeline.now)
+    world.halves[0]._waiting.tiers.links[0].read_rate.add(1, 100 * STEP_S, world.timeline.now)
     assert misses(world, ask(50), empty_ram=True) == {"too_slow": 48} | LAST
 
 

@@ -148,8 +148,8 @@ def test_a_recorded_trace_gives_the_engines_hits_in_the_planner(start, tmp_path,
     )
     capsys.readouterr()
     assert main(["plan", str(path), "--blocks", "1000", "--json"]) == 0
-    listed = sum(len(row["hash_ids"]) for row in rows)
-    assert json.loads(capsys.readouterr().out)[0]["hit_ratio"] == hits / 8 / listed > 0
+    tokens = sum(row["input_length"] for row in rows)
+    assert json.loads(capsys.readouterr().out)[0]["hit_ratio"] == hits / tokens > 0
 
 
 def test_a_trace_stops_at_its_limit_with_a_whole_line(start, tmp_path):

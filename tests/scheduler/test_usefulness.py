@@ -97,7 +97,8 @@ def test_nonsense_limits_are_ignored_and_logged_at_a_bounded_rate(start, logged,
 
 @pytest.mark.parametrize("params", ["text", 5, ["max_load_tokens"]])
 def test_params_that_are_no_object_are_ignored(mocker, params):
-    context = request_params.context_of(mocker.Mock(kv_transfer_params=params), (0, 0), None, 0)
+    request = mocker.Mock(kv_transfer_params=params, cache_salt=None)
+    context = request_params.context_of(request, (0, 0), None, 0)
     assert context.kv_transfer_params == {}
 
 

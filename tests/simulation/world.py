@@ -1,6 +1,5 @@
 """A whole engine: vLLM's scheduler, aggregator and step order, and both halves of the connector."""
 
-import os
 import pickle
 import random
 import threading
@@ -10,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from unittest.mock import patch
 
+from pytest import MonkeyPatch
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
@@ -166,7 +166,7 @@ class World:
                 (runner_hooks, "get_forward_context", lambda: None),
             ]:
                 stack.enter_context(patch.object(target, name, value, create=True))
-            stack.enter_context(patch.dict(os.environ, {commands.SECRET_VARIABLE: SECRET}))
+            stack.enter_context(MonkeyPatch.context()).setenv(commands.SECRET_VARIABLE, SECRET)
             self._start()
             yield self
             self.shut_down()

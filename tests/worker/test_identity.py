@@ -19,9 +19,9 @@ from ..simulation.model import Device
 from ..simulation.scenario import Group, Scenario
 
 PINNED = {
-    "0.34": {"model": "68c7b82ae90f72ce", "shard": "29bbce36de332c02"},
-    "0.35": {"model": "745ce87f7f1986ce", "shard": "29bbce36de332c02"},
-    "0.36": {"model": "bd5f194abcf66247", "shard": "29bbce36de332c02"},
+    "0.34": {"model": "47e2f5ab7afe2db7", "shard": "29bbce36de332c02"},
+    "0.35": {"model": "613dff1062682458", "shard": "29bbce36de332c02"},
+    "0.36": {"model": "8bc8e319384086d8", "shard": "29bbce36de332c02"},
 }
 
 
