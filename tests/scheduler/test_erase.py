@@ -1,10 +1,13 @@
 """An operator removes a tenant's or a salt's KV from a running engine."""
 
+from functools import partial
+
 import pytest
 
 from vllm_kv_offload_plugin import commands
 from vllm_kv_offload_plugin.cache.authors import author_of
 
+from ..simulation import weights
 from ..simulation.copies import NEVER
 from ..simulation.model import Script
 from ..simulation.operator import SALT, SALTED, authored, check_erased, erase, tell
@@ -92,6 +95,16 @@ def test_tenants_without_salts_keep_the_text_that_they_share(start):
     assert world.serve(scripts["stays"], tenant="stays", kv_load_tiers=[]) == 40
     assert world.reset(connector=True, new_weights=False)
     assert [world.serve(scripts[name], tenant=name) for name in ("goes", "stays")] == [0, 40]
+
+
+def test_tenant_reads_from_a_tier_what_nobody_stored_and_not_what_another_did(start, monkeypatch):
+    monkeypatch.setattr(weights, "Namespace", partial(weights.Namespace, label="model"))
+    world = start("full", tiers=[{}], settings=SETTINGS)
+    world.serve(ask(41, "common"))
+    world.serve(ask(41, "private"), tenant="other")
+    world.drain()
+    assert world.reset(connector=True, new_weights=False)
+    assert [world.serve(ask(41, seed), tenant="own") for seed in ("common", "private")] == [40, 0]
 
 
 def test_what_is_left_to_the_device_is_not_spilled_afterwards(start):
