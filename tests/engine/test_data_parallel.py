@@ -1,6 +1,10 @@
 """Two replicas behind one server. Each has its own RAM, and they share a disk."""
 
+import json
+
 import pytest
+
+from vllm_kv_offload_plugin.cli import main
 
 from ..servers import wait_until
 from .harness import Answer, prompt, server, transfer_config
@@ -62,3 +66,22 @@ def test_each_replica_has_the_whole_budget(served):
     for rank in (0, 1):
         ask(served, rank, prompt(100, "budget"))
         assert served.metric("vllm:kv_offload_cpu_capacity_bytes", f'engine="{rank}"') == 128 << 20
+
+
+def test_erasure_and_pin_reach_every_replica(models, tmp_path, monkeypatch):
+    monkeypatch.setenv("KV_OFFLOAD_ADMIN_KEY", "c" * 16)
+    config = transfer_config(max_pinned_bytes="8MiB")
+    args = {"data_parallel_size": 2, "api_server_count": 1}
+    with server(models / "full", config, tmp_path / "log", **args) as served:
+
+        def cached(seed, salt=None):
+            replicas = map(served.replica, (0, 1))
+            return [Answer.of(r.complete(prompt(200, seed), 2, salt)).cached for r in replicas]
+
+        (file := tmp_path / "pin.json").write_text(json.dumps({"prompt": prompt(200, "pin")}))
+        assert main(["pins", served.url, "--add", "manual", str(file)]) == 0
+        assert [cached("secret", "goes") for _ in range(2)] == [[0, 0], [192, 192]]
+        assert main(["erase", "--salt", "goes", "--server", served.url]) == 0
+        assert cached("secret", "goes") == [0, 0]
+        served.wipe_device()
+        assert cached("pin") == [192, 192]
