@@ -60,7 +60,7 @@ MUTANTS = {
         first_seed=24,
     ),
     "discarding a tail that was not stored whole": Mutant(
-        Tails.stored, "is_wanted and success", "is_wanted", first_seed=26
+        Tails.stored, "is_wanted and success", "is_wanted", first_seed=107
     ),
     "holding a load until its blocks are spilled": Mutant(
         Swaps.allocated, "is_held=True", "is_held=False", first_seed=157
@@ -138,7 +138,7 @@ MUTANTS = {
         Transfers._filled, "transfer.writer and not is_good", "False", first_seed=101
     ),
     "loading only verified pieces": Mutant(
-        Transfers._filled, "&= is_good", "&= is_good or transfer.to_device", first_seed=366
+        Transfers._filled, "&= is_good", "&= is_good or transfer.to_device", first_seed=494
     ),
     "keeping stuck slots in transit out of use": Mutant(
         Transfers._quarantine, "for piece in pieces]", "for piece in pieces if piece.slots._lease]"
@@ -159,24 +159,32 @@ MUTANTS = {
         Naming._layouts, "for n in known)", "for n in [own])"
     ),
     "dropping an erased request's store": Mutant(
-        Allocator.settle, "not self.erasures.covers(context)", "1", "erased KV is in RAM"
+        Allocator.settle,
+        "not self.erasures.covers(context)",
+        "1",
+        "erased KV is in RAM",
+        first_seed=153,
     ),
     "waiting for an erased author's writes": Mutant(
-        Backups.writes_in_flight, "return sum(", "return 0 * sum(", "an erased record is back"
+        Backups.writes_in_flight,
+        "return sum(",
+        "return 0 * sum(",
+        "an erased record is back",
+        first_seed=994,
     ),
     "agreement of all groups": Mutant(
         lookup.longest_expected,
         "end == proposed",
         "True",
         "a promised hit could not be loaded",
-        first_seed=460,
+        first_seed=490,
     ),
     "draining before sleep": Mutant(
         KVOffloadConnector.unregister_kv_caches,
         "self._worker.drain()",
         "pass",
         "read a sleeping cache",
-        first_seed=983,
+        first_seed=1116,
     ),
 }
 
