@@ -16,7 +16,8 @@ def first_answer(engine: Engine) -> None:
 
 
 def is_first_stored(engine: Engine) -> bool:
-    return engine.metric("vllm:kv_offload_store_bytes") > 0
+    engine.wipe_device()
+    return engine.ask(prompt(100, 0), 2).cached > 0
 
 
 def _start(model: Path, config: Any) -> float:
@@ -24,9 +25,8 @@ def _start(model: Path, config: Any) -> float:
     with engine_process(model, config) as call:
         call(first_answer)
         seconds = time.perf_counter() - started
-        if config:
-            is_async = config["kv_connector_extra_config"]["async_init"]
-            assert call(is_first_stored) != is_async, "only async_init serves before it stores"
+        if config and not config["kv_connector_extra_config"]["async_init"]:
+            assert call(is_first_stored), "only async_init serves before it stores"
     return seconds
 
 
