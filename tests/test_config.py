@@ -98,6 +98,12 @@ def test_variable_that_no_shell_expanded(settings, variable):
     assert "hunter2" not in str(refusal.value)
 
 
+@pytest.mark.parametrize("path", ["kv\0", "kv\ud800"], ids=ascii)
+def test_path_that_cannot_be_named(path):
+    with pytest.raises(ConfigError, match="root_dir"):
+        read({"type": "fs", "root_dir": path})
+
+
 def test_dollar_that_is_no_variable():
     valkey = {"type": "valkey", "url": "valkey://:pa$word@127.0.0.1"}
     assert len(read(valkey, {"type": "fs", "root_dir": "/mnt/share$/kv"})[1]) == 2

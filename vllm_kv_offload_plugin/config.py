@@ -1,8 +1,10 @@
 """Every setting of `kv_connector_extra_config`, parsed once."""
 
 import difflib
+import os
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import (
@@ -41,12 +43,21 @@ def expanded(text: str) -> str:
     return text
 
 
+def _nameable(text: str) -> str:
+    with suppress(UnicodeError):
+        if b"\0" not in os.fsencode(text):
+            return text
+    raise ValueError(
+        "it has a character that no path can have here. Leave that out, or set LC_ALL=C.UTF-8"
+    )
+
+
 def as_spelt(name: str, known: Iterable[str]) -> str:
     """The known name that differs from `name` only in its case, or else `name`."""
     return next((own for own in known if own.lower() == name.lower()), name)
 
 
-Place = Annotated[str, AfterValidator(expanded)]
+Place = Annotated[str, AfterValidator(expanded), AfterValidator(_nameable)]
 """A path or an address."""
 Size = Annotated[int, BeforeValidator(parse_size)]
 SizeOrZero = Annotated[int, BeforeValidator(lambda v: 0 if v in (0, "0") else parse_size(v))]
