@@ -1,8 +1,8 @@
 """Every setting of `kv_connector_extra_config`, parsed once."""
 
 import difflib
-import os
 import re
+import sys
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args
@@ -45,7 +45,7 @@ def expanded(text: str) -> str:
 
 def _nameable(text: str) -> str:
     with suppress(UnicodeError):
-        if b"\0" not in os.fsencode(text):
+        if b"\0" not in text.encode(sys.getfilesystemencoding(), "surrogateescape"):
             return text
     raise ValueError(
         "it has a character that no path can have here. Leave that out, or set LC_ALL=C.UTF-8"
