@@ -48,6 +48,9 @@ def scenario_of(seed, rng):
         scenario.wide_transit = random.Random(f"transit {seed}").random() < 0.5
         scenario.keeps_few_forks = not scenario.calm and bool(seed % 2)
         scenario.hints = random.Random(f"hints {seed}").random() < 0.3
+    if all(group.kind == "mamba" for group in scenario.groups) and scenario.checkpoints:
+        # With this many steps in flight, vLLM itself would preempt a lone request for ever.
+        scenario.device_blocks += 2 * (scenario.pp > 1 and scenario.async_scheduling)
     if random.Random(f"events {seed}").random() < 0.2:
         scenario.events = True
         scenario.settings["self_describing_kv_events"] = bool(seed % 2)

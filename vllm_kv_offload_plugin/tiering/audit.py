@@ -89,9 +89,10 @@ class Auditor:
         asked, self._asked = self._asked, {}
         for chunk in asked:
             self._records[chunk] = self._records.pop(chunk)
-        self._remove([chunk for chunk, (name, n) in asked.items() if n >= missing.get(name, n + 1)])
+        gone = [chunk for chunk, (name, n) in asked.items() if n >= missing.get(name, n + 1)]
+        self._remove(gone)
         # Evictions come in the order of the writes, so more may follow these.
-        self._next_at = self._ram.now + (0 if missing else self._interval_s)
+        self._next_at = self._ram.now + (0 if gone else self._interval_s)
 
     def _remove(self, chunks: list[_Chunk]) -> None:
         keys = defaultdict(list)

@@ -7,6 +7,7 @@ from ..cache.keys import Keys
 from ..cache.lookup import Answer
 from ..cache.ram import Ram
 from ..observe.breakdown import Breakdown
+from ..observe.events import Origin
 from .prefetch import Prefetches
 from .request import Owner
 from .returns import Expected
@@ -26,7 +27,8 @@ class Preloads:
 
     def add(self, keys: Keys, context: ReqContext) -> None:
         """A pin goes first, and may evict. Any other takes only frames that are free."""
-        owner = Owner(context, keys, None, Breakdown())
+        origin = Origin(keys, hashes=None, tokens=(), lora_id=None, lora_name=None)
+        owner = Owner(context, keys, origin, Breakdown())
         (self._waiting.appendleft if context.is_pinned else self._waiting.append)(owner)
 
     def plan_step(self) -> None:
