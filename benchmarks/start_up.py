@@ -17,7 +17,7 @@ def first_answer(engine: Engine) -> None:
 
 def is_first_stored(engine: Engine) -> bool:
     engine.wipe_device()
-    return engine.ask(prompt(100, 0), 2).cached > 0
+    return engine.ask(prompt(100, 0), 2).cached == 96
 
 
 def _start(model: Path, config: Any) -> float:

@@ -86,6 +86,7 @@ def test_erased_tenant_hits_nowhere_and_a_pin_outlives_the_servers(
             assert all(map(set.issubset, kept, records_of("stays", tiers)))
             for served in both:
                 assert {ask(served, "goes", n, max_offload_tokens=0).cached for n in erased} == {0}
+                served.wipe_device()
                 in_ram = [ask(served, "stays", n, kv_load_tiers=[]) for n in range(3)]
                 assert in_ram == [(cold["stays", n], STORED) for n in range(3)]
 

@@ -42,8 +42,8 @@ def test_tier_traffic_comes_with_the_requests_own_context(start, mocker):
     (manager,) = world.halves[0]._ram.managers
     names = ("touch", "prepare_load", "prepare_store", "request_finished")
     spies = {name: mocker.spy(manager, name) for name in names}
-    world.serve(ask(50), role="writer")
-    assert from_tiers(world, ask(50), role="reader") == 48
+    world.serve(ask(50))
+    assert from_tiers(world, ask(50)) == 48
     contexts = [call.args[1] for call in spies["touch"].call_args_list]
     assert [call.args[0] for call in spies["request_finished"].call_args_list] == contexts
     writer, reader = contexts
