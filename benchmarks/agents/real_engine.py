@@ -26,7 +26,8 @@ from vllm_kv_offload_plugin.connector import KVOffloadConnector
 from vllm_kv_offload_plugin.jobs import JobEnd, Report
 from vllm_kv_offload_plugin.messages import Orders
 from vllm_kv_offload_plugin.planner.workers import Rates, Workers
-from vllm_kv_offload_plugin.tiering.tasks import TierDetail, TierOrder
+from vllm_kv_offload_plugin.storage.work import TierDetail
+from vllm_kv_offload_plugin.tiering.tasks import TierOrder
 
 from .. import engines
 from ..engines import ONE_LAYER_BLOCK_BYTES

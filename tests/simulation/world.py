@@ -285,8 +285,9 @@ class World:
 
     def _awaits_partial_hit(self, request, device_tokens):
         return any(
-            half._waiting._partial_hits.must_wait(half._requests[request.request_id], device_tokens)
+            guard.must_wait(half._requests[request.request_id], device_tokens)
             for half in self.halves
+            if (guard := half._waiting._partial)
         )
 
     @property

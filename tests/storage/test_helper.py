@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 from vllm_kv_offload_plugin import ConfigError
+from vllm_kv_offload_plugin.jobs import JobEnd
 from vllm_kv_offload_plugin.storage import create_tiers
 from vllm_kv_offload_plugin.storage.access import RecordLayout
 from vllm_kv_offload_plugin.storage.records.pool_bytes import GatheredBytes, PoolBytes
@@ -51,7 +52,7 @@ class Worker:
         self.jobs.submit(TierOrder(next(self._ids), 0, self.prompt.keys, task), 30)
         self.jobs.flush()
 
-    def endings(self):
+    def reports(self):
         found = []
         wait_until(lambda: found.extend(self.jobs.poll()) or self.jobs.is_idle)
         return found
@@ -67,10 +68,10 @@ def test_helper_moves_the_workers_pool_and_ends_with_it(tmp_path, kind):
     for number in (signal.SIGTERM, signal.SIGINT):
         process.send_signal(number)
     worker.write()
-    assert worker.endings()[0].success and worker.prompt.hit() == 20
+    assert worker.reports()[0].end is JobEnd.DONE and worker.prompt.hit() == 20
     worker.pool[:] = 0
     worker.submit(Read(PART))
-    assert worker.endings()[0].progress.blocks == 20
+    assert worker.reports()[0].detail.progress.blocks == 20
     assert np.array_equal(worker.pool, worker.prompt.kv.ravel())
     assert "libtorch" not in "".join(each.path for each in process.memory_maps())
     assert worker.jobs.close(5) and not process.is_running()
@@ -83,9 +84,9 @@ def test_tier_pauses_when_its_helper_is_lost_and_comes_back(tmp_path, fate, logg
         patch.setattr(helper, "_LONGEST_SILENCE_S", 5)
         worker.write()
         worker.helper.send_signal(fate)
-        ends = [(ending.stuck, ending.late, ending.is_up) for ending in worker.endings()]
-    assert ends == [(True, False, False), (False, True, False)]
-    wait_until(lambda: worker.write() or worker.endings()[0].success)
+        first, second = worker.reports()
+    assert (first.end, first.detail.is_up, second.end) == (JobEnd.STALLED, False, JobEnd.LATE)
+    wait_until(lambda: worker.write() or worker.reports()[0].end is JobEnd.DONE)
     assert worker.prompt.hit() == 20
     said = [message for message in logged if "jobs of KV tier" in message]
     assert ["paused" in said[0], "work again" in said[1]] == [True, True]

@@ -7,6 +7,7 @@ import pytest
 
 from vllm_kv_offload_plugin.cache.keys import Keys
 from vllm_kv_offload_plugin.config import Settings
+from vllm_kv_offload_plugin.jobs import JobEnd
 from vllm_kv_offload_plugin.storage.runner import TierRunner
 from vllm_kv_offload_plugin.storage.work import Lane, Search
 from vllm_kv_offload_plugin.tiering.tasks import Probe, TierOrder
@@ -37,10 +38,10 @@ def test_only_the_first_probe_may_take_longer_than_its_timeout(first_takes_s, hi
         runner.submit(job_id, Lane.PROBE, lambda *_: (running.set(), answered.wait()), 0.5)
         running.wait()
         clock.now += seconds
-        endings = list(runner.poll())
+        reports = list(runner.poll())
         answered.set()
-        wait_until(lambda: endings.extend(runner.poll()) or endings)
-        return endings[0].success
+        wait_until(lambda: reports.extend(runner.poll()) or reports)
+        return reports[0].end is JobEnd.DONE
 
     assert is_answered(1, first_takes_s) == hits
     assert (is_answered(2, 0.6), is_answered(3, 0.4)) == (False, True)

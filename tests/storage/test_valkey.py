@@ -11,6 +11,7 @@ from valkey import ConnectionPool, Valkey
 from valkey.exceptions import ValkeyClusterException, ValkeyError
 
 from vllm_kv_offload_plugin.config import ConfigError
+from vllm_kv_offload_plugin.jobs import JobEnd
 from vllm_kv_offload_plugin.storage import create_tiers
 from vllm_kv_offload_plugin.storage.runner import Lane, TierRunner
 from vllm_kv_offload_plugin.storage.valkey import servers
@@ -131,19 +132,19 @@ def test_server_that_is_down_or_stalled_is_paused_once_and_used_when_it_is_back(
         def work(progress, go_on):
             progress.size = tier.write([record(10)])
 
-        endings = []
+        ends = []
         runner.submit(time.monotonic_ns(), Lane.WRITE, work, 0.3)
-        wait_until(lambda: endings.extend(e for e in runner.poll() if not e.late) or endings)
-        return endings[0]
+        wait_until(lambda: ends.extend(r.end for r in runner.poll()) or set(ends) - {JobEnd.LATE})
+        return next(end for end in ends if end is not JobEnd.LATE)
 
-    assert [write().success for _ in range(5)] == [False] * 5
+    assert [write() for _ in range(5)] == [JobEnd.FAILED] * 5
     options = "--requirepass", "s3cret", "--maxmemory", "64mb", "--maxmemory-policy", "allkeys-lru"
     with valkey_server(tmp_path, *options, port=port) as (_, process):
-        wait_until(lambda: write().success)
+        wait_until(lambda: write() is JobEnd.DONE)
         process.send_signal(signal.SIGSTOP)
-        assert write().stuck
+        assert write() is JobEnd.STALLED
         process.send_signal(signal.SIGCONT)
-        wait_until(lambda: write().success)
+        wait_until(lambda: write() is JobEnd.DONE)
     assert [("paused" in message, "work again" in message) for message in logged] == [
         (True, False),
         (False, True),

@@ -1,10 +1,12 @@
 """What a tier holds, for each model."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ..storage.format.labels import MODEL_BYTES, read_label
 from ..storage.tier import Listing, Tier
+from ..storage.work import in_batches
 from .targets import Target
 
 # Engines wait for the lock that a deletion holds.
@@ -51,15 +53,5 @@ def total_bytes(listings: Iterable[Listing]) -> int:
     return sum(listing.size for listing in listings)
 
 
-def batches(
-    listings: Sequence[Listing], most_bytes: float = float("inf")
-) -> Iterator[list[Listing]]:
-    batch, size = [], 0
-    for listing in listings:
-        batch.append(listing)
-        size += listing.size
-        if size >= most_bytes or len(batch) == _BATCH_RECORDS:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
+def batches(listings: Sequence[Listing], most_bytes: float = math.inf) -> list[list[Listing]]:
+    return [*in_batches(listings, _BATCH_RECORDS, lambda listing: listing.size, most_bytes)]

@@ -6,7 +6,7 @@ with unequal pages share one pool, with no fixed split and nothing lost to fragm
 
 import math
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -42,6 +42,17 @@ def _aligned(size: int) -> int:
     """Round up to a page where that is cheap, and to a vector load's width elsewhere."""
     paged = math.ceil(size / 4096) * 4096
     return paged if paged <= size * 1.01 else math.ceil(size / 16) * 16
+
+
+def within_frames(places: Iterable[range], frame_bytes: int) -> Iterator[tuple[int, int, int]]:
+    """Cuts stretches of a block where its frames end: (frame, offset in it, length)."""
+    for place in places:
+        start = place.start
+        while start < place.stop:
+            frame, offset = divmod(start, frame_bytes)
+            length = min(place.stop - start, frame_bytes - offset)
+            yield frame, offset, length
+            start += length
 
 
 def no_frames() -> Frames:

@@ -1,6 +1,6 @@
 """A model's KV groups, and which blocks each one needs to resume a request."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 
 
@@ -23,27 +23,29 @@ class KVGroup:
     """How far a sliding window reaches back, or the size of a local attention chunk."""
     is_drafter: bool = False
     """Whether it is a draft model's window, which is read only at the end of a prompt."""
+    is_sparse: bool = field(init=False, repr=False)
+    """Whether it is kept only at resume points."""
 
-    @property
-    def is_sparse(self) -> bool:
-        """Whether it is kept only at resume points."""
-        return self.kind is not Kind.FULL
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "is_sparse", self.kind is not Kind.FULL)
 
     def needed_blocks(self, end_tokens: int, request_tokens: int = 0) -> range:
         """The blocks that a request needs to go on from `end_tokens`, a block boundary.
 
         The longer the request, the fewer of a drafter's it needs. The others don't depend on it.
         """
-        if self.kind is Kind.FULL:
-            first_token = 0
+        stop = end_tokens // self.block_tokens
+        if not self.is_sparse:
+            return range(stop)
+        if self.is_drafter and request_tokens > end_tokens:
+            first_token = min(request_tokens - self.span_tokens, end_tokens)
         elif self.kind is Kind.SLIDING_WINDOW:
-            first_token = max(end_tokens, request_tokens * self.is_drafter) - self.span_tokens
+            first_token = end_tokens - self.span_tokens
         elif self.kind is Kind.CHUNKED_LOCAL:
             first_token = end_tokens - end_tokens % self.span_tokens
         else:
             first_token = end_tokens - 1
-        stop = end_tokens // self.block_tokens
-        return range(min(max(first_token, 0) // self.block_tokens, stop), stop)
+        return range(first_token // self.block_tokens if first_token > 0 else 0, stop)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,6 @@
 """The RAM cache that all groups' managers share, and each request's lease on it."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
@@ -64,20 +64,21 @@ class Lease:
             run = run.parent
         return branch[::-1]
 
-    def resident(self, group: int, blocks: range) -> Iterator[tuple[Run, RunBlocks, int, int]]:
-        """The resident parts of `blocks`, last first: (run, its blocks, start, stop on that)."""
-        run: Run | None = self.tip
-        while run is not None:
+    def resident(self, group: int, blocks: range) -> list[tuple[Run, RunBlocks, int, int]]:
+        """The resident parts of `blocks`, in order: (run, its blocks, start, stop on that)."""
+        parts, run = [], self.tip
+        while run.parent is not None:
             if run.resident:
                 held = run.groups[group]
-                base = run.start * held.units.chunk_blocks
-                start = max(blocks.start - base, 0)
-                stop = min(blocks.stop - base, len(held.states))
-                if start < stop:
-                    yield run, held, start, stop
-                if base <= blocks.start:
-                    return
+                base, size = run.start * held.units.chunk_blocks, len(held.states)
+                start, stop = blocks.start - base, blocks.stop - base
+                if start < size and stop > 0 and blocks:  # `min` and `max` are slow.
+                    own = start if start > 0 else 0, stop if stop < size else size
+                    parts.append((run, held, *own))
+                if start >= 0:
+                    break
             run = run.parent
+        return parts[::-1]
 
 
 class Use(Enum):
@@ -128,7 +129,7 @@ class HostCache:
         self._dense_frames = sum(
             units.chunk_blocks * units.block_frames
             for group, units in zip(layout.groups, self.units, strict=True)
-            if group.kind is Kind.FULL
+            if not group.is_sparse
         )
         self._chunk_frames = sum(units.chunk_blocks * units.block_frames for units in self.units)
         self.pool = FramePool(total_frames, transit_frames)
@@ -361,7 +362,7 @@ class HostCache:
 
     def _keep(self, lease: Lease, point: int) -> None:
         for group in self.layout.groups:
-            if group.kind is not Kind.FULL:
+            if group.is_sparse:
                 blocks = group.needed_blocks(point * self.layout.chunk_tokens)
                 for _, held, start, stop in lease.resident(group.index, blocks):
                     for span in held.spans(LOOSE, start, stop):

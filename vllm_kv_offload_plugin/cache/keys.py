@@ -40,7 +40,7 @@ class Keys:
     def __getitem__(self, chunk: int) -> bytes:
         if not 0 <= chunk < self.count:
             raise IndexError(chunk)
-        return bytes(self.between(chunk, chunk + 1))
+        return bytes(self.packed[chunk * self.width : (chunk + 1) * self.width])
 
     def __iter__(self) -> Iterator[bytes]:
         return map(self.__getitem__, range(self.count))

@@ -2,7 +2,7 @@
 
 from .context import Purpose, ReqContext
 from .frames import no_frames
-from .groups import Kind, KVGroup
+from .groups import KVGroup
 from .host_cache import HostCache, Lease, Sighting, Slots, Use
 from .keys import Keys
 from .prefixes.tree import HIT, LOOSE, MISS, PENDING, Run
@@ -27,7 +27,7 @@ class OffloadingManager:
         self.group = group
         self._cache = cache
         self._units = cache.units[group.index]
-        self._stored_state = HIT if group.kind is Kind.FULL else LOOSE
+        self._stored_state = LOOSE if group.is_sparse else HIT
 
     def lookup(self, keys: Keys, context: ReqContext, *, purpose: Purpose = _DEVICE) -> bytes:
         """A byte for each block: 0 miss, 1 pending, 2 hit. Blocks past the last byte miss.
@@ -63,7 +63,7 @@ class OffloadingManager:
         if not self._cache.is_current(lease):
             return None
         frames = no_frames()
-        for _, held, start, stop in reversed([*lease.resident(self.group.index, blocks)]):
+        for _, held, start, stop in lease.resident(self.group.index, blocks):
             states = held.states[start:stop]
             if MISS in states or PENDING in states:
                 return None
@@ -108,7 +108,7 @@ class OffloadingManager:
         end = -(-blocks.stop // chunk_blocks)
         if sighting is None or end > sighting.admitted or not cache.is_current(lease):
             return []
-        if self.group.kind is not Kind.FULL:
+        if self.group.is_sparse:
             self._note_resume_point(lease, blocks, end, lasting)
         cache.index.make_resident(lease.tip, end, lease.account)
         reserved = []
@@ -144,7 +144,7 @@ class OffloadingManager:
             for _, held, start, stop in lease.resident(slots.group, slots.blocks[written:]):
                 held.mark(MISS, start, stop)
             cache.pool.free(slots.frames[written * size :])
-            if lease.sighting and self.group.kind is Kind.FULL:
+            if lease.sighting and not self.group.is_sparse:
                 lease.sighting = lease.sighting._replace(admitted=0)
         cache.release(lease)
 
@@ -191,7 +191,7 @@ class OffloadingManager:
     def _missing(self, lease: Lease, blocks: range) -> list[range]:
         """The stretches of `blocks` that RAM lacks, in order."""
         missing: list[range] = []
-        for run, held, start, stop in reversed([*lease.resident(self.group.index, blocks)]):
+        for run, held, start, stop in lease.resident(self.group.index, blocks):
             base = run.start * self._units.chunk_blocks
             for first, end in held.spans(MISS, start, stop):
                 if missing and missing[-1].stop == base + first:
@@ -227,7 +227,7 @@ class OffloadingManager:
             return
         # Attention KV that has been admitted would be useless without its window or state.
         if self.group.is_sparse and not all(group.is_sparse for group in cache.layout.groups):
-            last = next(lease.resident(self.group.index, blocks))[0]
+            last = lease.resident(self.group.index, blocks)[-1][0]
             is_judged = lease.leaves_to_device
             newcomer = cache.appraise(last) if is_judged else last
             cache.index.evict(len(blocks) * size, lease.account, newcomer, is_judged)

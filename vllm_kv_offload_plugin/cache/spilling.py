@@ -15,7 +15,6 @@ from typing import Any
 from .context import ReqContext
 from .host_cache import HostCache, Sighting
 from .keys import Keys
-from .prefixes.dead_ends import dead_ends
 from .prefixes.tree import Run
 
 # Of the device. A request larger than this leaves so little free that it is stored as it runs.
@@ -46,7 +45,6 @@ class Spilling:
         self.is_on = cache.capacity_chunks < _MIRRORED_FROM * device_chunks
         self._largest_margin = int(device_chunks * _LARGEST_MARGIN)
         self._unspilled: dict[Unspilled, None] = {}
-        self._dead_ends: list[Run] = []
         self.chunks = 0.0
         """What all unspilled requests take of the device."""
         self._demanded = 0.0
@@ -85,10 +83,8 @@ class Spilling:
 
     def started(self, context: ReqContext) -> None:
         if self.is_on and (lease := self._cache.lease_of(context)):
-            path = lease.tip.path() if self._unspilled else []
-            for run in path:
+            for run in lease.tip.path() if self._unspilled else ():
                 self._set(run, None)
-            self._dead_ends += dead_ends(path)
             lease.leaves_to_device = self._index.trusts_device
 
     def leaves_to_device(self, context: ReqContext) -> bool:
@@ -160,8 +156,8 @@ class Spilling:
 
     def take_dead_ends(self) -> Iterator[tuple[Unspilled, range]]:
         """What the device should give up now, so that the tree can forget it."""
-        while self._dead_ends:
-            if (run := self._dead_ends.pop()).unspilled and not run.children:
+        while dead_ends := self._index.unspilled_dead_ends:
+            if (run := dead_ends.pop()).unspilled and not run.children:
                 yield run.unspilled, self._take([run])
 
     def take_surplus(self, free_chunks: float) -> tuple[Unspilled, range] | None:

@@ -54,5 +54,5 @@ def inspect(target: targets.Target, action: Callable[[Inventory], T]) -> T:
 
 
 def delete(found: Inventory, victims: Sequence[Listing]) -> None:
-    for batch in progress(list(batches(victims)), desc="Deleting", unit=" batches"):
+    for batch in progress(batches(victims), desc="Deleting", unit=" batches"):
         found.tier.delete([listing.key for listing in batch])

@@ -42,7 +42,7 @@ def run(options: argparse.Namespace) -> None:
 
 def _verify(deletes: bool, found: Inventory) -> dict[str, Any]:
     listings = found.all_records
-    work = list(batches(listings, _BATCH_BYTES))
+    work = batches(listings, _BATCH_BYTES)
     keys = verify(found.tier, progress(work, desc="Verifying", unit=" batches"), deletes=deletes)
     if encrypted := len(keys[Verdict.OTHER_SECRET]):
         note(

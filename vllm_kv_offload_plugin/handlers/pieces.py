@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ..cache.frames import within_frames
 from .handler import Copy
 from .pages import DevicePages
 from .pool import HostPool
@@ -63,16 +64,12 @@ class PieceMap:
 
     def _template(self, pages: DevicePages, group: int) -> NDArray[np.int64]:
         """One block's pieces, in rows: address, block stride, frame, offset in frame, size."""
-        pieces = []
-        filled = 0
+        pieces, filled = [], 0
         for region in pages.regions[group]:
-            done = 0
-            while done < region.shape[1]:
-                frame, offset = divmod(filled + done, self._frame_bytes)
-                size = min(region.shape[1] - done, self._frame_bytes - offset)
-                pieces.append((region.data_ptr() + done, region.stride(0), frame, offset, size))
-                done += size
-            filled += done
+            address, place = region.data_ptr(), range(filled, filled := filled + region.shape[1])
+            for frame, offset, size in within_frames([place], self._frame_bytes):
+                pieces.append((address, region.stride(0), frame, offset, size))
+                address += size
         return np.array(pieces, dtype=np.int64).reshape(-1, 5).T
 
     def pieces(self, copies: Sequence[Copy]) -> Pieces:

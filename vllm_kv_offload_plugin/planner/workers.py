@@ -11,8 +11,8 @@ from ..cache.groups import KVGroup, KVLayout
 from ..cache.keys import Keys
 from ..jobs import JobEnd, Report
 from ..messages import Handshake, Orders, Reports
-from ..storage.work import Holdings, Lane, Part, Progress, Search
-from ..tiering.tasks import Probe, Read, TierDetail, TierOrder, Write
+from ..storage.work import Holdings, Lane, Part, Progress, Search, TierDetail
+from ..tiering.tasks import Probe, Read, TierOrder, Write
 
 _POINTS_REPORTED = 2
 

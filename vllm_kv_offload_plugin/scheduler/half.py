@@ -1,5 +1,6 @@
 """The scheduler half: follows each request through vLLM's hooks. It decides, and never blocks."""
 
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -22,16 +23,13 @@ from .observer import KvEvents, Observer
 from .operator.device_authors import DeviceAuthors
 from .operator.eraser import Eraser
 from .phases import WITH_BLOCKS, Phase
-from .queue.admission import Admission
-from .queue.loaders import Loaders
-from .queue.partial_hits import PartialHits
 from .queue.waiting import Waiting
 from .requests import Tracked
 from .tenants import tenants_by_salt
 from .withdrawn import WithdrawnSteps
 
-# While requests only decode, what goes by the clock is done in one of so many steps.
-_UPKEEP_STEPS = 8
+# While requests only decode, a step is planned this often, for what goes by the clock.
+_UPKEEP_S = 0.25
 
 _warn = ThrottledWarning()
 
@@ -67,21 +65,7 @@ class SchedulerHalf:
         )
         in_step_frames = settings.sync_load_budget_bytes / max(plan.frame_bytes)
         self._movers = movers = Movers(model, device, ram, transfers, writers, in_step_frames)
-        admission = None
-        if (hold_s := settings.max_hold_s) and ram.attention_chunks:
-            has_tiers = any(tier.reads and tier.writes for tier in traits)
-            admission = Admission(
-                model,
-                pool,
-                ram,
-                movers.spills,
-                times,
-                observer.tally,
-                hold_s,
-                has_tiers,
-            )
-        guards = Loaders(model, pool), PartialHits(model, device)
-        self._waiting = Waiting(ram, linked, movers, admission, *guards, observer, settings)
+        self._waiting = Waiting(model, device, ram, linked, movers, observer, settings)
         self._withdrawn = WithdrawnSteps(model, pool) if model.has_priorities else None
         self._fingerprints = Fingerprints(
             device,
@@ -98,8 +82,9 @@ class SchedulerHalf:
         self._operator = setup.open_operator(settings, plan, ram, linked, movers, eraser)
         if self._operator.is_busy:
             self._fingerprints.use_tiers_at_once()
-        self._quiet_steps = 0
-        """How many more steps may skip their planning, unless something happens."""
+        self._quiet_until = -math.inf
+        """Until then steps may skip their planning, unless something happens."""
+        self._has_skipped = False
         self._is_pool_ready = not settings.async_init
         if settings.async_init:
             jobs.add(self._pool_is_ready, job_id=POOL_JOB)
@@ -112,7 +97,7 @@ class SchedulerHalf:
         logger.info("The KV pool is ready, and offloading begins.")
 
     def _wake(self) -> None:
-        self._ram.now, self._quiet_steps = self._clock(), 0
+        self._ram.now, self._quiet_until, self._has_skipped = self._clock(), -math.inf, False
 
     def add_request(self, request: Request) -> None:
         self._wake()
@@ -120,7 +105,7 @@ class SchedulerHalf:
             request, self._settings.priority_range, self._tenants, self._ram.now
         )
         context = self._operator.obey(context)
-        tracked = Tracked(request, context, self._model, self._device)
+        tracked = Tracked(request, context, self._model, self._device, self._ram.history.keys_of)
         self._operator.arrived(tracked)
         if not self._is_pool_ready:
             tracked.max_load_tokens = tracked.max_offload_tokens = 0
@@ -160,7 +145,7 @@ class SchedulerHalf:
     def allocated(self, request: Request, tables: Tables, load_tokens: int) -> None:
         """Called when a request gets its blocks, and again when its load has ended."""
         tracked = self._requests[request.request_id]
-        self._quiet_steps = 0
+        self._quiet_until = -math.inf
         if tracked.phase in WITH_BLOCKS:
             self._movers.loads.forget(tracked.context)
             return
@@ -181,18 +166,19 @@ class SchedulerHalf:
             self._waiting.expect(tracked, at_front=True)
 
     def plan_step(self, step: Step) -> Orders:
-        now = self._ram.now = self._clock()
+        now = self._clock()
         self._times.planned(step, self._requests, now)
         if step.preempted_req_ids:
             self._note_preemptions(step.preempted_req_ids)
         if self._withdrawn:
             self._withdrawn.note_step(step)
-        if self._quiet_steps and self._movers.passes_quietly(step):
-            self._quiet_steps -= 1
+        self._has_skipped = now < self._quiet_until and self._movers.passes_quietly(step)
+        if self._has_skipped:
             return NO_ORDERS
+        self._ram.now = now
         orders = self._plan(step)
         is_quiet = orders is NO_ORDERS and not self.is_busy
-        self._quiet_steps = is_quiet * (_UPKEEP_STEPS - 1)
+        self._quiet_until = now + _UPKEEP_S if is_quiet else -math.inf
         return orders
 
     def _plan(self, step: Step) -> Orders:
@@ -260,11 +246,9 @@ class SchedulerHalf:
         if self._withdrawn:
             self._withdrawn.finished(request)
         self._ram.request_finished(tracked.context)
-        reply |= params.explain(
-            request, tracked.context, tracked.breakdown, self._settings.allow_explain
-        )
+        reply |= params.explain(tracked.context, tracked.breakdown, self._settings.allow_explain)
         params.keep_only_small(tracked.context)
-        return reply or None
+        return (reply and params.unanswered(request, reply)) or None
 
     def _follow_hints(self, tracked: Tracked, stored_chunks: int) -> None:
         """When the request ends, so that they cover its answer, and their time starts now."""
@@ -289,7 +273,7 @@ class SchedulerHalf:
         return self._operator.is_busy and self._fingerprints.may_use_tiers
 
     def take_metrics(self) -> dict[str, Any]:
-        if 0 < self._quiet_steps < _UPKEEP_STEPS - 1:
+        if self._has_skipped:
             return self._observer.tally.take()
         return self._observer.take_metrics(self._blocks.quarantined_blocks)
 

@@ -4,7 +4,7 @@ import reprlib
 from collections.abc import Callable, Mapping
 from itertools import islice
 from typing import Any, cast
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 from ..cache.authors import author_of
 from ..cache.context import ReqContext
@@ -20,7 +20,7 @@ _MOST_KEPT = 64
 
 _warn = ThrottledWarning()
 # MultiConnector raises if two of its connectors answer with the same key.
-_explained: WeakSet[Request] = WeakSet()
+_answered: WeakKeyDictionary[Request, set[str]] = WeakKeyDictionary()
 
 
 def context_of(
@@ -61,19 +61,21 @@ def keep_only_small(context: ReqContext) -> None:
         params.update(small)
 
 
-def explain(
-    request: Request, context: ReqContext, breakdown: Breakdown, is_allowed: bool
-) -> dict[str, Any]:
-    """For the `kv_transfer_params` of the response."""
+def unanswered(request: Request, reply: dict[str, Any]) -> dict[str, Any]:
+    """The keys of a response's `kv_transfer_params` that no other connector of ours has set."""
+    keys = _answered.setdefault(request, set())
+    reply = {key: value for key, value in reply.items() if key not in keys}
+    keys.update(reply)
+    return reply
+
+
+def explain(context: ReqContext, breakdown: Breakdown, is_allowed: bool) -> dict[str, Any]:
     if context.kv_transfer_params.get("explain") is not True:
         return {}
     if not is_allowed:
         _warn("Ignoring explain in kv_transfer_params, since allow_explain is not set.")
         return {}
-    if not breakdown.is_final or request in _explained:
-        return {}
-    _explained.add(request)
-    return {"explain": breakdown.for_client()}
+    return {"explain": breakdown.for_client()} if breakdown.is_final else {}
 
 
 def checked(

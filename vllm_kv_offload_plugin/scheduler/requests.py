@@ -1,7 +1,7 @@
 """What the scheduler half knows of a request as such."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ..cache.context import ReqContext
 from ..cache.keys import Keys
@@ -20,29 +20,13 @@ _warn = ThrottledWarning()
 
 
 class Tracked:
-    __slots__ = (
-        "_adapter",
-        "_content_hashes",
-        "_device",
-        "_hashes_in_chunk",
-        "_items",
-        "_keys",
-        "_media",
-        "_model",
-        "awaits_prefill",
-        "backed_up",
-        "breakdown",
-        "context",
-        "hints",
-        "hit_tokens",
-        "max_load_tokens",
-        "max_offload_tokens",
-        "phase",
-        "request",
-    )
-
     def __init__(
-        self, request: Request, context: ReqContext, model: Model, device: DeviceCache
+        self,
+        request: Request,
+        context: ReqContext,
+        model: Model,
+        device: DeviceCache,
+        keys_of: Callable[[Sequence[bytes]], Keys],
     ) -> None:
         self.request = request
         self.context = context
@@ -63,7 +47,7 @@ class Tracked:
             self.max_offload_tokens = 0
         self._model = model
         self._device = device
-        self._keys = Keys()
+        self._keys, self._keys_of = Keys(), keys_of
         self._hashes_in_chunk = model.layout.chunk_tokens // model.hash_tokens
         self._adapter: bytes | None = None if request.lora_request else b""
         """The digest of its adapter's content. None while that is unknown."""
@@ -131,7 +115,11 @@ class Tracked:
             known = 0
         if known + step <= len(hashes):
             first = known + step - 1
-            keys.extend(hashes[first::step] if first else hashes)
+            new = hashes[first::step] if first else hashes
+            if known:
+                keys.extend(new)
+            else:
+                keys = self._keys = self._keys_of(new)
         return keys
 
     def device_hash(self, chunks: int) -> bytes:

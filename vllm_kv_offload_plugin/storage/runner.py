@@ -5,16 +5,17 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..config import ConfigError
+from ..jobs import JobEnd, Report
 from ..logs import logger
 from .expiry import Expiry
 from .format.record import KEY_BYTES
 from .health import Health, describe
 from .threads import Threads
 from .tier import Tier
-from .work import Lane, Progress
+from .work import Lane, Progress, TierDetail
 
 # Only a tier that hangs takes this long: one that is down says so sooner.
 OPEN_TIMEOUT_S = 60.0
@@ -28,18 +29,6 @@ _THREAD_COUNTS = {Lane.PROBE: 8, Lane.READ: 8, Lane.WRITE: 4}
 
 Work = Callable[[Progress, Callable[[], bool]], Any]
 """Gets its progress, and a function to ask between batches whether it should go on."""
-
-
-class Ending(NamedTuple):
-    job_id: int
-    progress: Progress
-    is_up: bool
-    success: bool = False
-    stuck: bool = False
-    """The job may still touch its frames. It is reported again, as `late`, if it ends."""
-    late: bool = False
-    seconds: float = 0.0
-    value: Any = None
 
 
 @dataclass(slots=True)
@@ -72,7 +61,7 @@ class TierRunner:
         writes = Health(f"Writes to KV tier {name}")
         self._health = {Lane.PROBE: reads, Lane.READ: reads, Lane.WRITE: writes}
         self._jobs: dict[int, _Job] = {}
-        self._refused: list[Ending] = []
+        self._refused: list[Report] = []
         self._late_probes = 0
         self._probe_patience = _FIRST_PROBE_PATIENCE
         self._busy_until = dict.fromkeys(Lane, 0.0)
@@ -115,7 +104,7 @@ class TierRunner:
         timeout_s *= self._probe_patience if lane is Lane.PROBE else 1
         job = _Job(lane, timeout_s, now + timeout_s)
         if not self._health[lane].allows(now):
-            self._refused.append(self._ending(job_id, job))
+            self._refused.append(self._report(job_id, job, JobEnd.FAILED))
             return
         if lane is Lane.READ:
             self._reading.add(job_id)
@@ -162,16 +151,14 @@ class TierRunner:
         jobs = self._jobs.values()
         return any(j.lane is not Lane.WRITE and not (j.stuck or j.future.done()) for j in jobs)
 
-    def poll(self) -> Iterator[Ending]:
+    def poll(self) -> Iterator[Report]:
         refused, self._refused = self._refused, []
         yield from refused
         now = self._clock()
         for job_id, job in list(self._jobs.items()):
             if job.future.done():
                 del self._jobs[job_id]
-                yield (
-                    self._ending(job_id, job, late=True) if job.stuck else self._ended(job_id, job)
-                )
+                yield Report(job_id, JobEnd.LATE) if job.stuck else self._ended(job_id, job)
             elif job.deadline <= now and not job.stuck and not self._is_in_a_burst(job, now):
                 yield self._overdue(job_id, job, now)
 
@@ -180,11 +167,11 @@ class TierRunner:
         is_queued = job.lane is Lane.PROBE and not job.future.running()
         return is_queued and now < self._busy_until[Lane.PROBE] + job.timeout_s
 
-    def _ended(self, job_id: int, job: _Job) -> Ending:
+    def _ended(self, job_id: int, job: _Job) -> Report:
         health = self._health[job.lane]
         if error := job.future.exception():
             health.failed(job.ended_at, describe(error, self.tier.secrets))
-            return self._ending(job_id, job)
+            return self._report(job_id, job, JobEnd.FAILED)
         # A write that found all its records there says nothing of whether the tier takes new ones.
         if job.lane is not Lane.WRITE or job.progress.size:
             health.succeeded()
@@ -193,9 +180,9 @@ class TierRunner:
         # Jobs overlap. Count each moment once, so that bytes over seconds is the tier's rate.
         seconds = max(job.ended_at - max(job.started_at, self._busy_until[job.lane]), 0.0)
         self._busy_until[job.lane] = max(job.ended_at, self._busy_until[job.lane])
-        return self._ending(job_id, job, success=True, seconds=seconds, value=job.future.result())
+        return self._report(job_id, job, JobEnd.DONE, seconds)
 
-    def _overdue(self, job_id: int, job: _Job, now: float) -> Ending:
+    def _overdue(self, job_id: int, job: _Job, now: float) -> Report:
         self._end_read(job_id)
         never_started = job.future.cancel()
         if job.lane is Lane.PROBE:
@@ -207,13 +194,15 @@ class TierRunner:
             cause = f"no progress within transfer_timeout_s ({job.timeout_s:g} s)"
             self._health[job.lane].failed(now, cause)
             job.stuck = True
-            return self._ending(job_id, job, stuck=True)
+            return self._report(job_id, job, JobEnd.STALLED)
         del self._jobs[job_id]  # It touches no frame, so it can be forgotten.
-        return self._ending(job_id, job)
+        return self._report(job_id, job, JobEnd.FAILED)
 
-    def _ending(self, job_id: int, job: _Job, **outcome: Any) -> Ending:
+    def _report(self, job_id: int, job: _Job, end: JobEnd, seconds: float = 0.0) -> Report:
+        progress = Progress() if job.stuck else job.progress
+        found = job.future.result() if end is JobEnd.DONE else None
         is_up = all(health.is_up for health in self._health.values())
-        return Ending(job_id, Progress() if job.stuck else job.progress, is_up, **outcome)
+        return Report(job_id, end, progress.size, seconds, TierDetail(progress, found, is_up))
 
     def close(self, flush_s: float) -> bool:
         """Let writes finish for so long. Returns whether no job touches the pool any more."""

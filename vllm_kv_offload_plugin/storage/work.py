@@ -1,12 +1,14 @@
 """The plain data in which work for a tier is ordered and reported."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 # A read is split into jobs, which run side by side, and of which the first can be used alone.
 READ_JOB_BYTES = 16 << 20
+
+T = TypeVar("T")
 
 
 class Lane(Enum):
@@ -84,3 +86,25 @@ class Progress:
     usage: tuple[int, int] | None = None
     listed: bytes | None = None
     """The list that was asked for, if the tier has one that is news."""
+
+
+class TierDetail(NamedTuple):
+    """In the report of a worker that took part. The others have no say in the result."""
+
+    progress: Progress
+    holdings: Holdings | None = None
+    is_up: bool = False
+
+
+def in_batches(
+    items: Iterable[T], most: int, size_of: Callable[[T], int], most_bytes: float
+) -> Iterator[list[T]]:
+    batch, size = [], 0
+    for item in items:
+        batch.append(item)
+        size += size_of(item)
+        if size >= most_bytes or len(batch) == most:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

@@ -8,8 +8,9 @@ from ..cache.forecast.costs import Rate
 from ..cache.keys import Keys
 from ..jobs import Job, JobTable, OnStuck
 from ..observe import metrics
+from ..storage.work import TierDetail
 from .request import Owner
-from .tasks import Read, Task, TierDetail, TierOrder, Write
+from .tasks import Read, Task, TierOrder, Write
 
 
 class TierTraits(NamedTuple):

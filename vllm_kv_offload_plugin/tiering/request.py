@@ -31,10 +31,14 @@ class Stretch(NamedTuple):
     tier: int = 0
     """For a read: the position of the first tier to try."""
 
-    def part(self, blocks: range) -> "Stretch":
+    def device_blocks(self, blocks: range) -> Sequence[Any]:
+        if blocks == self.blocks:
+            return self.on_device
         first = self.blocks.stop - len(self.on_device)
-        on_device = self.on_device[max(blocks.start - first, 0) : max(blocks.stop - first, 0)]
-        return Stretch(self.group, blocks, on_device, self.extent, self.tier)
+        return self.on_device[max(blocks.start - first, 0) : max(blocks.stop - first, 0)]
+
+    def part(self, blocks: range) -> "Stretch":
+        return Stretch(self.group, blocks, self.device_blocks(blocks), self.extent, self.tier)
 
 
 class TierRequest(Protocol):

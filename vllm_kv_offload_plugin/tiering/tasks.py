@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from ..cache.authors import NOBODY
 from ..cache.keys import Keys
-from ..storage.work import Holdings, Lane, Part, Progress, RecordName, Search
+from ..storage.work import Holdings, Lane, Part, RecordName, Search
 
 if TYPE_CHECKING:
     from ..storage.access import TierAccess
@@ -98,11 +98,3 @@ class TierOrder(NamedTuple):
     keys: Keys
     task: Task
     author: bytes = NOBODY
-
-
-class TierDetail(NamedTuple):
-    """From a worker that took part. The others have no say in the result."""
-
-    progress: Progress
-    holdings: Holdings | None
-    is_up: bool

@@ -10,6 +10,8 @@ from .request import Stretch
 # Of the pool, or of the device if that is larger: its prefill is what must be carried. This much
 # costs about half a point of hits, and mostly carries a step of prefill or more.
 _SHARE = 1 / 32
+# Of a full pack. Each piece becomes a pack, whose head and index would outweigh less KV than this.
+_SHARE_OF_PACK = 1 / 16
 _LARGEST_SHARE_OF_POOL = 1 / 4
 
 
@@ -26,7 +28,9 @@ def transit_frames(
         for tier in tiers
     ]
     on_device = device_blocks * sum(block_frames) / len(block_frames)
-    wanted = min(max(total, on_device) * _SHARE, total * _LARGEST_SHARE_OF_POOL)
+    in_packs = sum(tier.pack_chunks for tier in tiers) * frames_to_resume(layout, block_frames, 1)
+    wanted = max(total * _SHARE, on_device * _SHARE, in_packs * _SHARE_OF_PACK)
+    wanted = min(wanted, total * _LARGEST_SHARE_OF_POOL)
     frames = max(int(wanted), len(tiers) * max(records)) if tiers else 0
     return frames if total - frames >= max(frames, frames_to_resume(layout, block_frames, 1)) else 0
 

@@ -14,8 +14,10 @@ def block_ids(blocks: Sequence[Block]) -> "array[int]":
 
 def backed_tail(blocks: Sequence[Block]) -> Sequence[Block]:
     """The blocks after the last null one, which stands for no memory and is never copied."""
-    nulls = bytes([block.is_null for block in blocks])
-    return blocks[nulls.rfind(True) + 1 :]
+    for count, block in enumerate(reversed(blocks)):
+        if block.is_null:
+            return blocks[len(blocks) - count :]
+    return blocks
 
 
 def free_below_window(device: DeviceCache, group_id: int, request_id: str, tokens: int) -> None:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..cache.groups import KVLayout
+from ..cache.groups import KVGroup, KVLayout
 from ..observe.events import GroupLabel
 
 
@@ -36,3 +36,7 @@ class Model:
     """Whether a load may run just before the forward pass that needs it."""
     idle_reason: str | None
     """Why nothing can ever be stored, if so."""
+
+    @property
+    def groups_and_ids(self) -> list[tuple[KVGroup, int]]:
+        return list(zip(self.layout.groups, self.vllm_group_ids, strict=True))

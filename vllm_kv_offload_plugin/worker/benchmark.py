@@ -12,11 +12,11 @@ import numpy as np
 from ..cache.groups import Kind, KVGroup, KVLayout
 from ..cache.keys import Keys
 from ..huge_pages import claim_huge_pages
+from ..jobs import JobEnd, Report
 from ..storage.access import RecordLayout, TierAccess
 from ..storage.format.catalog import Namespace
 from ..storage.format.grid import pack_chunks
 from ..storage.records.pool_bytes import PoolBytes
-from ..storage.runner import Ending
 from ..storage.tier import Tier
 from ..storage.work import READ_JOB_BYTES, Lane, Part, Progress
 from ..tiering.tasks import Read, Task, TierOrder, Write
@@ -51,7 +51,7 @@ class TierBench:
         self._job_ids = count()
         self._keys = Keys()
         self._news = threading.Condition()
-        self._endings: dict[int, Ending] = {}
+        self._reports: dict[int, Report] = {}
         self._jobs: Jobs = (
             HelperJobs(tier, tier.settings.type, layout, self._fd, self._notify)
             if runs_apart(tier)
@@ -98,14 +98,14 @@ class TierBench:
             self._jobs.flush()
             while not self._have_ended(ids):
                 self._news.wait(1)
-            seconds, endings = time.perf_counter() - started, [*map(self._endings.pop, ids)]
-        if not all(ending.success for ending in endings):
+            seconds, reports = time.perf_counter() - started, [*map(self._reports.pop, ids)]
+        if not all(report.end is JobEnd.DONE for report in reports):
             raise OSError(f"a {tasks[0].lane.value} has failed, or not ended in {_TIMEOUT_S:g} s")
-        return len(self.pool) / seconds / 1e9, [ending.progress for ending in endings]
+        return len(self.pool) / seconds / 1e9, [report.detail.progress for report in reports]
 
     def _have_ended(self, ids: Sequence[int]) -> bool:
-        self._endings.update((e.job_id, e) for e in self._jobs.poll() if not e.late)
-        return all(job_id in self._endings for job_id in ids)
+        self._reports.update((r.job_id, r) for r in self._jobs.poll() if r.end is not JobEnd.LATE)
+        return all(job_id in self._reports for job_id in ids)
 
     def delete(self) -> None:
         if self._keys:

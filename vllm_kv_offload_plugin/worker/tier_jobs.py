@@ -5,8 +5,9 @@ from functools import partial
 from typing import Protocol
 
 from ..cache.groups import KVLayout
+from ..jobs import Report
 from ..storage.access import RecordLayout, Store, TierAccess
-from ..storage.runner import Ending, TierRunner
+from ..storage.runner import TierRunner
 from ..storage.tier import Tier
 from ..storage.work import Holdings, Progress
 from ..tiering.tasks import TierOrder
@@ -28,7 +29,7 @@ class Jobs(Protocol):
     def flush(self) -> None:
         """Call it after a step's last `submit`."""
 
-    def poll(self) -> Iterable[Ending]: ...
+    def poll(self) -> Iterable[Report]: ...
 
     @property
     def is_idle(self) -> bool: ...

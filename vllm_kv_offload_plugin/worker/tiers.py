@@ -8,11 +8,10 @@ from ..config import Settings
 from ..jobs import JobEnd, Report
 from ..messages import Orders
 from ..storage.access import RecordLayout
-from ..storage.runner import Ending
 from ..storage.tier import Tier
-from ..storage.work import Lane, Progress
-from ..tiering.tasks import TierDetail, TierOrder
-from .helper.jobs import HelperJobs, runs_apart
+from ..storage.work import Lane
+from ..tiering.tasks import TierOrder
+from .helper.jobs import SWITCHED_OFF, HelperJobs, runs_apart
 from .naming import Fingerprints, Naming
 from .tier_jobs import FLUSH_TIMEOUT_S, Jobs, TierJobs
 
@@ -76,8 +75,7 @@ class TierWorker:
         if not (self._jobs and order.task.concerns(self._groups)):
             self._reports.append(Report(order.job_id, JobEnd.DONE))
         elif not self._has_names:
-            switched_off = TierDetail(Progress(), None, is_up=False)
-            self._reports.append(Report(order.job_id, JobEnd.FAILED, detail=switched_off))
+            self._reports.append(Report(order.job_id, JobEnd.FAILED, detail=SWITCHED_OFF))
         else:
             lane, s = order.task.lane, self._settings
             timeout = s.probe_timeout_s if lane is Lane.PROBE else s.transfer_timeout_s
@@ -91,18 +89,10 @@ class TierWorker:
         reports, self._reports = self._reports, []
         for jobs in self._jobs:
             if not jobs.is_idle:
-                reports += map(_report, jobs.poll())
+                reports += jobs.poll()
         return reports
 
     def shutdown(self) -> bool:
         """Returns whether no job touches the pool any more."""
         deadline = self._clock() + FLUSH_TIMEOUT_S
         return all([jobs.close(max(deadline - self._clock(), 0)) for jobs in self._jobs])  # noqa: C419
-
-
-def _report(ending: Ending) -> Report:
-    if ending.late:
-        return Report(ending.job_id, JobEnd.LATE)
-    end = JobEnd.DONE if ending.success else JobEnd.STALLED if ending.stuck else JobEnd.FAILED
-    detail = TierDetail(ending.progress, ending.value, ending.is_up)
-    return Report(ending.job_id, end, ending.progress.size, ending.seconds, detail)

@@ -1,5 +1,6 @@
 """What the cache has seen of a request's chunks, and what it concludes from that."""
 
+from collections.abc import Sequence
 from heapq import heappop, heappush
 from itertools import count
 from typing import NamedTuple
@@ -40,6 +41,13 @@ class History:
     def __init__(self, cache: HostCache) -> None:
         self._cache = cache
 
+    def keys_of(self, hashes: Sequence[bytes]) -> Keys:
+        """Known ones are copied from the tree, which is many times quicker than packing them."""
+        tip, known = self._cache.index.root.follow(hashes, len(hashes))
+        keys = tip.prefix(known)
+        keys.extend(hashes[known:])
+        return keys
+
     def past(self, keys: Keys, hit_tokens: int) -> Past | None:
         """What became of a request's chunks. None if none beyond the hit was ever seen."""
         cache = self._cache
@@ -79,11 +87,7 @@ class History:
                 for child in (child for child in run.children.values() if child.sightings > 1):
                     heappush(heap, (-child.sightings, -child.last_used, next(order), child))
         inner = {run.parent for run in chosen}
-        return [
-            (Keys.from_packed(b"".join(r.keys for r in tip.path()), len(tip.first_key)), tip.author)
-            for tip in chosen[1:]
-            if tip not in inner
-        ]
+        return [(tip.prefix(tip.end), tip.author) for tip in chosen[1:] if tip not in inner]
 
     def resume_points(
         self, keys: Keys, context: ReqContext, hit: int, end: int, *, keeps_end: bool = False

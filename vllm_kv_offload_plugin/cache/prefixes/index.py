@@ -41,6 +41,7 @@ class Index:
         self.victims = Victims(policy)
         self.device_victims = Victims(policy.for_device() or LruPolicy(0, layout.chunk_tokens))
         """Of the unspilled runs that have no unspilled child."""
+        self.unspilled_dead_ends: list[Run] = []
         self.trusts_device = False
         """Whether RAM's copy of an unspilled run counts as a duplicate."""
         self.accounts = accounts
@@ -188,7 +189,9 @@ class Index:
     def join_runs(self, path: Sequence[Run], fewest_sightings: int) -> None:
         """Make one run of a conversation's earlier turns, so that a late turn costs no more."""
         for run in dead_ends(path):
-            if not run.unspilled:
+            if run.unspilled:
+                self.unspilled_dead_ends.append(run)
+            else:
                 self._cut_off(run)
         for upper, lower in pairwise(path):
             if lower.sightings < fewest_sightings:

@@ -2,6 +2,8 @@
 
 from array import array
 from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Sequence
 
 from .tree import Run
 
@@ -43,3 +45,23 @@ class Ranking:
 
     def lowest_rank(self) -> int:
         return self._sorted[0] >> _TIE_BITS
+
+
+class Rankings:
+    """One for each account."""
+
+    def __init__(self) -> None:
+        self.by_account: defaultdict[int, Ranking] = defaultdict(Ranking)
+        self._places: dict[Run, Ranking] = {}
+
+    def add(self, run: Run, rank: int) -> None:
+        ranking = self._places[run] = self.by_account[run.account]
+        ranking.add(run, rank)
+
+    def discard(self, run: Run) -> None:
+        if ranking := self._places.pop(run, None):
+            ranking.discard(run)
+
+    def lowest(self, accounts: Sequence[int]) -> Run | None:
+        rankings = [own for n in accounts if (own := self.by_account[n])] if self._places else []
+        return min(rankings, key=Ranking.lowest_rank).lowest() if rankings else None

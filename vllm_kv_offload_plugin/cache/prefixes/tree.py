@@ -13,7 +13,7 @@ for a second. So they are hidden from it, and whoever drops a run must break its
 from __future__ import annotations
 
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -82,7 +82,8 @@ class RunBlocks(Struct, gc=False, eq=False):
 
     def mark(self, state: int, start: int, stop: int) -> None:
         gained = self.states.count(MISS, start, stop) - (stop - start if state == MISS else 0)
-        self.account.charge(gained * self.units.block_frames)
+        if gained:
+            self.account.charge(gained * self.units.block_frames)
         self.states[start:stop] = _AS_BYTE[state] * (stop - start)
 
     @property
@@ -164,6 +165,16 @@ class Run(Struct, gc=False, eq=False):
             self.keys[(start - self.start) * width : (stop - self.start) * width], width
         )
 
+    def prefix(self, stop: int) -> Keys:
+        """The keys from the root to chunk `stop` of this run."""
+        keys = Keys()
+        for run in self.path():
+            keys.packed += run.keys
+        if stop:
+            keys.width, keys.count = len(self.keys) // self.length, stop
+            del keys.packed[stop * keys.width :]
+        return keys
+
     def descendants(self) -> list[Run]:
         """Each comes before its children."""
         found = list(self.children.values())
@@ -181,29 +192,29 @@ class Run(Struct, gc=False, eq=False):
         runs.reverse()
         return runs
 
-    def follow(self, keys: Keys, stop: int) -> tuple[Run, int]:
+    def follow(self, keys: Keys | Sequence[bytes], stop: int) -> tuple[Run, int]:
         """Follow `keys` down from this run's end, up to chunk `stop`.
 
         Returns the last run that they enter, and the number of chunks known.
         """
-        run, known = self, self.end
-        while known == run.end < stop and (child := run.children.get(keys[known])):
-            run, known = child, min(known + child._chunks_shared_with(keys), stop)
+        run, known, stop = self, self.start + self.length, min(stop, len(keys))
+        while known < stop and (child := run.children.get(keys[known])):
+            run, known = child, child._shared_end(keys, stop)
+            if known < child.start + child.length:
+                break
         return run, known
 
-    def _chunks_shared_with(self, keys: Keys) -> int:
-        width = keys.width
-        offset = self.start * width
-        low, high = 1, min(self.length, keys.count - self.start)
+    def _shared_end(self, keys: Keys | Sequence[bytes], stop: int) -> int:
+        width = len(self.keys) // self.length
+        low, high = 1, min(self.length, stop - self.start)
         middle = high
         while low < high:  # Chained keys: where one matches, all before it do.
-            key = self.keys[(middle - 1) * width : middle * width]
-            if keys.packed.startswith(key, offset + (middle - 1) * width):
+            if self.keys.startswith(keys[self.start + middle - 1], (middle - 1) * width):
                 low = middle
             else:
                 high = middle - 1
             middle = (low + high + 1) // 2
-        return low
+        return self.start + low
 
     def add_child(self, keys: Keys, stop: int) -> Run:
         child = Run(self, self.end, keys.between(self.end, stop), stop - self.end)

@@ -1,34 +1,10 @@
 """Chooses what RAM or the device gives up. What is known goes before the policy's guesses."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 from ..policies.base import Policy
-from .ranking import Ranking
+from .ranking import Rankings
 from .tree import Run
-
-
-class _Rankings:
-    """One for each account."""
-
-    def __init__(self) -> None:
-        self.places: dict[Run, Ranking] = {}
-        self._by_account: defaultdict[int, Ranking] = defaultdict(Ranking)
-
-    def add(self, run: Run, rank: int) -> None:
-        ranking = self.places[run] = self._by_account[run.account]
-        ranking.add(run, rank)
-
-    def discard(self, run: Run) -> None:
-        if ranking := self.places.pop(run, None):
-            ranking.discard(run)
-
-    def lowest(self, accounts: Sequence[int]) -> Run | None:
-        if not self.places:
-            return None
-        rankings: Iterator[Ranking] = filter(None, map(self._by_account.get, accounts))
-        ranking = min(rankings, key=Ranking.lowest_rank, default=None)
-        return ranking.lowest() if ranking else None
 
 
 class Victims:
@@ -37,8 +13,8 @@ class Victims:
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         self._duplicates: dict[Run, None] = {}
-        self._finished = _Rankings()
-        self._awaited = _Rankings()
+        self._finished = Rankings()
+        self._awaited = Rankings()
         self.offered: set[Run] = set()
         self._withdrawals: dict[Run, Callable[[Run], None]] = {}
         """For the offered runs that are not left to the policy."""

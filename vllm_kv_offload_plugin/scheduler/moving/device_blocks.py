@@ -140,6 +140,8 @@ class DeviceBlocks:
 
     def postpone_reuse(self) -> None:
         """vLLM hands out freed blocks that have no hash first. Move watched ones to the back."""
+        if not self._unmoved:
+            return
         for source in sorted(self._unmoved, key=lambda source: source.blocks[0].block_id):
             freed = self._free_and_intact(source, source.unmoved)
             self._pool.touch(freed)

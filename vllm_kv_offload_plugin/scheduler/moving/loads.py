@@ -118,7 +118,7 @@ class Loads:
             if own := range(
                 max(target.blocks.start, read.start), min(target.blocks.stop, read.stop)
             ):
-                stretches.append(stretch._replace(blocks=own, on_device=target.part(own).on_device))
+                stretches.append(stretch._replace(blocks=own, on_device=target.device_blocks(own)))
         owner, then = tracked.owner(), partial(self._ended, tracked.context)
         if sum(len(each.blocks) for each in stretches) < sum(len(each.blocks) for each in targets):
             self._transfers.fail_load(owner, [], then)

@@ -15,7 +15,7 @@ class PromptTails:
     def __init__(self, model: Model, device: DeviceCache, ram: Ram, transfers: Transfers) -> None:
         self._device, self._ram, self._transfers = device, ram, transfers
         self._size, self._unit = model.layout.chunk_tokens, model.hash_tokens
-        self._groups = list(zip(model.layout.groups, model.vllm_group_ids, strict=True))
+        self._groups = model.groups_and_ids
 
     def _key(self, tracked: Tracked, tokens: int) -> bytes:
         return tracked.hashes()[tokens // self._unit - 1]

@@ -16,7 +16,7 @@ from ...vllm.protocols import Block, DeviceCache
 from ..requests import Tracked
 from .device_blocks import Cached, DeviceBlocks, Spared
 from .stretches import Stretches
-from .transfer import Piece, Then
+from .transfer import Then
 from .transfers import Transfers
 
 # Of each group: the one that a step reads, the one that it writes, and a checkpoint.
@@ -258,14 +258,11 @@ class Spills:
         if (stop := resumable(found)) <= max(start, hit):
             return False
         ram.slots.lease(keys, stop, context, Purpose.SPILL)
-        pieces = [
-            Piece(slots, stretch.part(slots.blocks).on_device)
-            for stretch in stretches
-            for blocks in [range(stretch.blocks.start, stop * layout.chunk_blocks(stretch.group))]
-            for slots in ram.slots.to_fill(
-                keys, stretch.group.index, blocks, context, Purpose.SPILL
-            )
+        stretches = [
+            each.part(range(each.blocks.start, stop * layout.chunk_blocks(each.group)))
+            for each in stretches
         ]
+        pieces = self._transfers.to_fill(owner, stretches, Purpose.SPILL)
         ram.slots.end_lease(context, Purpose.SPILL)
         if pieces:
             self._transfers.store(owner, pieces, then)

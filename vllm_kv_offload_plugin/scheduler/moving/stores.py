@@ -7,7 +7,6 @@ from ...cache.context import Purpose
 from ...cache.groups import Kind
 from ...cache.keys import Keys
 from ...cache.ram import Ram
-from ...tiering.request import Stretch
 from ...vllm.model import Model
 from ...vllm.protocols import Block, DeviceCache
 from ..phases import Phase
@@ -39,6 +38,8 @@ class _Progress:
     limit: int
     """The tiers take more than RAM holds."""
     stored: int = 0
+    due_tokens: int = 0
+    """With so many final, it stores again."""
     at_points: list[Block] = field(default_factory=list)
     """The device's blocks with its resume points."""
 
@@ -91,7 +92,7 @@ class Stores:
             limit = self._limit(tracked)
         progress = self._progress[tracked] = _Progress(keys, len(keys), ram_limit, limit)
         if limit:
-            self._due.set(tracked, self._next_due(tracked, progress))
+            self._schedule(tracked, progress)
 
     def end(self, tracked: Tracked) -> None:
         """The request stores nothing more from the blocks that it has now."""
@@ -124,8 +125,12 @@ class Stores:
         for tracked, tokens in self._due.reached(scheduled):
             self._advance(tracked, tokens)
 
+    def _schedule(self, tracked: Tracked, progress: _Progress) -> None:
+        due = progress.due_tokens = self._next_due(tracked, progress)
+        # An answer's token is final only in a later step than its own.
+        self._due.set(tracked, due + (due > tracked.request.num_prompt_tokens))
+
     def _next_due(self, tracked: Tracked, progress: _Progress) -> int:
-        """The tokens at which the request should store again."""
         request, size = tracked.request, self._size
         tokens = (progress.stored + 1) * size
         if self._batch_tokens < 2 * size or tokens <= request.num_prompt_tokens:
@@ -149,7 +154,7 @@ class Stores:
         final = max(processed, min(computed + scheduled, request.num_prompt_tokens))
         if not scheduled:
             final = processed
-        elif final < self._due[tracked]:
+        elif final < progress.due_tokens:
             return
         keys = tracked.current_keys()
         if keys is not progress.keys and not self._follows_new_keys(progress, keys):
@@ -170,7 +175,7 @@ class Stores:
         if stop == progress.limit:
             self.end(tracked)
         else:
-            self._due.set(tracked, self._next_due(tracked, progress))
+            self._schedule(tracked, progress)
 
     def _follows_new_keys(self, progress: _Progress, keys: Keys) -> bool:
         """Not if one has changed that the cache knows, since later chunks would go below it."""
@@ -180,31 +185,25 @@ class Stores:
         return is_same
 
     def _offer(self, tracked: Tracked, progress: _Progress, start: int, stop: int) -> None:
-        end = min(stop, progress.ram_limit)
+        owner, end, pieces = tracked.owner(), min(stop, progress.ram_limit), list[Piece]()
+        to_fill = self._transfers.to_fill
         if start < end and not self._ram.spilling.leaves_to_device(tracked.context):
-            self._store(tracked, self._stretches.attention(tracked, start, end))
+            pieces += to_fill(owner, self._stretches.attention(tracked, start, end), Purpose.DEVICE)
         points = self._points.take_reached(tracked, stop) if self._points else {}
         for point in filter(points.get, points):
             stretches = self._stretches.at_point(tracked, point)
-            self._store(tracked, stretches)
+            pieces += to_fill(owner, stretches, Purpose.DEVICE)
             progress.at_points += [block for own in stretches for block in own.on_device]
         if self._points and progress.stored < end and self._points.is_past_prompt(tracked, end):
-            self._store(tracked, self._stretches.at_point(tracked, end), lasting=False)
+            stretches = self._stretches.at_point(tracked, end)
+            pieces += to_fill(owner, stretches, Purpose.DEVICE, lasting=False)
+        self._transfers.store(owner, pieces)
         if self._backups:
             prompt = min(tracked.request.num_prompt_tokens // self._size, progress.limit)
             if progress.stored < prompt <= stop or stop == progress.limit:
                 self._backups.add(tracked, stop, [*points, stop])
             elif points:
                 self._backups.add(tracked, stop, points)
-
-    def _store(self, tracked: Tracked, stretches: list[Stretch], lasting: bool = True) -> None:
-        owner, allocator = tracked.owner(), self._ram.slots
-        for stretch in stretches:
-            blocks = range(stretch.blocks.stop - len(stretch.on_device), stretch.blocks.stop)
-            for slots in allocator.to_fill(
-                owner.keys, stretch.group.index, blocks, owner.context, Purpose.DEVICE, lasting
-            ):
-                self._transfers.store(owner, [Piece(slots, stretch.part(slots.blocks).on_device)])
 
 
 def _answer_batch_tokens(model: Model) -> int:

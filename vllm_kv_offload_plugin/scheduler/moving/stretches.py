@@ -14,7 +14,7 @@ from ..requests import Tracked
 class Stretches:
     def __init__(self, model: Model, device: DeviceCache) -> None:
         self._model, self._device, self._size = model, device, model.layout.chunk_tokens
-        self._groups = groups = list(zip(model.layout.groups, model.vllm_group_ids, strict=True))
+        self._groups = groups = model.groups_and_ids
         self._dense = [(group, group_id) for group, group_id in groups if not group.is_sparse]
         self._sparse = [(group, group_id) for group, group_id in groups if group.is_sparse]
 

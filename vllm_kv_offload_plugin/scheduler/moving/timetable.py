@@ -20,9 +20,6 @@ class Timetable:
     def __contains__(self, tracked: Tracked) -> bool:
         return tracked.context.req_id in self._entries
 
-    def __getitem__(self, tracked: Tracked) -> int:
-        return self._entries[tracked.context.req_id][1]
-
     def set(self, tracked: Tracked, tokens: int) -> None:
         self._entries[tracked.context.req_id] = tracked, tokens
         self._awake[tracked.context.req_id] = None
@@ -59,7 +56,8 @@ class Timetable:
                 if tokens and end >= due:
                     reached.append((tracked, tokens))
                 steps = (due - end) // self._step_tokens
-                if tokens and steps > 1 and end >= request.num_tokens:
+                # A session's next input may come in any step.
+                if tokens and steps > 1 and end >= request.num_tokens and not request.resumable:
                     self._wake_at[self._step + steps][request_id] = None
                 else:
                     self._awake[request_id] = None

@@ -60,7 +60,7 @@ class Transfer:
     def take(self, slots: Slots, deadline: float) -> Piece:
         """The first blocks of what waits become a piece."""
         stretch, source = self.waiting[0]
-        self.pieces.append(Piece(slots, stretch.part(slots.blocks).on_device, stretch.extent))
+        self.pieces.append(Piece(slots, stretch.device_blocks(slots.blocks), stretch.extent))
         rest, self.deadline = range(slots.blocks.stop, stretch.blocks.stop), deadline
         self.waiting[:1] = [(stretch.part(rest), source)] if rest else []
         return self.pieces[-1]

@@ -51,11 +51,28 @@ class Transfers:
         self._held_loads: set[ReqContext] = set()
         self._writes: dict[Writer, deque[Transfer]] = {}
 
+    def to_fill(
+        self, owner: Owner, stretches: Iterable[Stretch], purpose: Purpose, lasting: bool = True
+    ) -> list[Piece]:
+        """Cached slots for what RAM lacks and wants of them. Pass them to `store`."""
+        pieces = []
+        for stretch in stretches:
+            blocks, group = stretch.blocks, stretch.group.index
+            if purpose is not Purpose.TIER_READ:
+                blocks = blocks[len(blocks) - len(stretch.on_device) :]
+            for slots in self._ram.slots.to_fill(
+                owner.keys, group, blocks, owner.context, purpose, lasting
+            ):
+                pieces.append(Piece(slots, stretch.device_blocks(slots.blocks), stretch.extent))
+        return pieces
+
     def store(self, owner: Owner, pieces: list[Piece], then: Then | None = None) -> None:
-        """From the device to RAM."""
-        transfer = Transfer(owner, then, pieces)
-        for piece in pieces:
-            self._copy_out(transfer, piece, self._pin(transfer, piece.on_device))
+        """From the device to RAM. Without pieces, nothing happens."""
+        if pieces:
+            transfer = Transfer(owner, then, pieces)
+            source = self._pin(transfer, [block for piece in pieces for block in piece.on_device])
+            for piece in pieces:
+                self._copy_out(transfer, piece, source)
 
     def load(self, owner: Owner, pieces: list[Piece], then: Then, is_in_step: bool) -> None:
         """From RAM to the device."""
@@ -68,10 +85,7 @@ class Transfers:
     def read(self, owner: Owner, fetch: Fetch) -> None:
         """From the tiers to RAM."""
         for stretch in fetch.stretches:
-            for slots in self._ram.slots.to_fill(
-                owner.keys, stretch.group.index, stretch.blocks, owner.context, Purpose.TIER_READ
-            ):
-                piece = Piece(slots, extent=stretch.extent)
+            for piece in self.to_fill(owner, [stretch], Purpose.TIER_READ):
                 transfer = Transfer(owner, None, [piece], fetch=fetch)
                 self._read(transfer, piece, fetch.tier_at(stretch.tier))
 
@@ -218,7 +232,7 @@ class Transfers:
                 is_lost = slots is None
             elif not cached:
                 blocks = self._next_in_transit(transfer, transfer.writer.tier, share)
-                intact = self.blocks.intact(source, stretch.part(blocks).on_device) if source else 0
+                intact = self.blocks.intact(source, stretch.device_blocks(blocks)) if source else 0
                 is_lost = intact < len(blocks) or not share
                 if not is_lost and frames[1] < share:
                     slots = ram.slots.in_transit(group, blocks, context, Purpose.TIER_WRITE)

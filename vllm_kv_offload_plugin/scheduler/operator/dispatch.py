@@ -3,21 +3,16 @@
 import math
 from dataclasses import replace
 from typing import Any
-from weakref import WeakSet
 
 from ... import commands
 from ...cache.context import ReqContext
 from ...commands import Erase, Pin, Unpin
 from ...errors import UsageError
 from ...tiering.preloads import Preloads
-from ...vllm.protocols import Request
 from ..requests import Tracked
 from .eraser import Eraser
 from .pinner import Pinner
 from .warm_start import WarmStart
-
-# MultiConnector raises if two of its connectors answer with the same key.
-_answered: WeakSet[Request] = WeakSet()
 
 
 class Operator:
@@ -65,9 +60,6 @@ class Operator:
                 reply = self._pinner.describe()
             except UsageError as error:
                 reply = {"error": str(error)}
-        if tracked.request in _answered:
-            return {}
-        _answered.add(tracked.request)
         return {commands.PARAMETER: reply}
 
     @property

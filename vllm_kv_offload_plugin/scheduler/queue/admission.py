@@ -26,6 +26,7 @@ from ...observe.breakdown import RAM, Hold, Release
 from ...vllm.model import Model
 from ...vllm.protocols import BlockPool
 from ..moving.spills import Spills
+from ..observer import Observer
 from ..phases import WITH_BLOCKS
 from ..requests import Tracked
 from ..step_times import StepTimes
@@ -64,12 +65,11 @@ class Admission:
         pool: BlockPool,
         ram: Ram,
         spills: Spills,
-        times: StepTimes,
-        tally: metrics.Tally,
+        observer: Observer,
         max_hold_s: float,
         has_tiers: bool,
     ) -> None:
-        self._pool, self._ram, self._times, self._tally = pool, ram, times, tally
+        self._pool, self._ram, self._times, self._tally = pool, ram, observer.times, observer.tally
         self._max_hold_s, self._has_priorities = max_hold_s, model.has_priorities
         self._size, self._chunk_blocks = model.layout.chunk_tokens, spills.chunk_blocks
         self._spills = spills

@@ -10,8 +10,7 @@ from ..moving.movers import Movers
 from ..phases import Phase
 from ..requests import Tracked
 from .admission import Admission
-from .loaders import Loaders
-from .partial_hits import PartialHits
+from .partial_blocks import PartialBlocks
 from .starvation import Starvation
 
 # While a step has room, vLLM asks about one waiting request after another until one can run. So
@@ -41,14 +40,12 @@ class Lookups:
         prefetches: Prefetches,
         starvation: Starvation,
         admission: Admission | None,
-        loaders: Loaders,
-        partial_hits: PartialHits,
+        partial_blocks: PartialBlocks | None,
         timeout_s: float,
     ) -> None:
         self._ram, self._loads, self._spills = ram, movers.loads, movers.spills
         self._tails, self._starvation, self._timeout_s = movers.loads.tails, starvation, timeout_s
-        self._prefetches, self._admission, self._loaders = prefetches, admission, loaders
-        self._partial_hits = partial_hits
+        self._prefetches, self._admission, self._partial = prefetches, admission, partial_blocks
         self._latest: dict[Tracked, Lookup] = {}
         self._deferred_in_step = 0
 
@@ -59,7 +56,7 @@ class Lookups:
 
     def answer(self, tracked: Tracked, device_tokens: int) -> tuple[int | None, bool]:
         """The tokens to load, or None to be asked again, and whether it must wait for them."""
-        if self._partial_hits.must_wait(tracked, device_tokens):
+        if self._partial and self._partial.must_wait(tracked, device_tokens):
             return None, False
         self._loads.before_lookup(tracked)
         if self._starvation.steps_aside(tracked, self._ram.now):
@@ -76,7 +73,7 @@ class Lookups:
             return 0, False
         if self._starvation.load_never_fits(tracked, self._ram.now):
             return 0, False
-        if not self._loaders.may_join(tracked):
+        if self._partial and not self._partial.may_load(tracked):
             return 0, False
         hit = range(device_tokens, device_tokens + tokens)
         return tokens, self._loads.offer(tracked, hit, self._latest[tracked].is_streamed)

@@ -6,13 +6,14 @@ from ...cache.ram import Ram
 from ...config import Settings
 from ...observe import metrics
 from ...tiering.reads import Fetch
+from ...vllm.model import Model
+from ...vllm.protocols import DeviceCache
 from ..moving.movers import Movers
 from ..observer import Observer
 from ..requests import Tracked
 from .admission import Admission
-from .loaders import Loaders
 from .lookups import Lookups
-from .partial_hits import PartialHits
+from .partial_blocks import PartialBlocks
 from .starvation import Starvation
 from .tiers import Tiers
 
@@ -20,31 +21,26 @@ from .tiers import Tiers
 class Waiting:
     def __init__(
         self,
+        model: Model,
+        device: DeviceCache,
         ram: Ram,
         tiers: Tiers,
         movers: Movers,
-        admission: Admission | None,
-        loaders: Loaders,
-        partial_hits: PartialHits,
         observer: Observer,
         settings: Settings,
     ) -> None:
-        self._ram, self.tiers, self._admission, self._observer = ram, tiers, admission, observer
-        self._loaders, self._partial_hits = loaders, partial_hits
-        timeout_s = settings.lookup_timeout_s
-        self._starvation = Starvation(
-            movers.transfers.blocks, timeout_s, settings.transfer_timeout_s
-        )
-        self.lookups = Lookups(
-            ram,
-            movers,
-            tiers.prefetches,
-            self._starvation,
-            admission,
-            loaders,
-            partial_hits,
-            timeout_s,
-        )
+        self._ram, self.tiers, self._observer, self._admission = ram, tiers, observer, None
+        if (hold_s := settings.max_hold_s) and ram.attention_chunks:
+            has_tiers = any(link.traits.reads and link.traits.writes for link in tiers.links)
+            pool = device.block_pool
+            self._admission = Admission(
+                model, pool, ram, movers.spills, observer, hold_s, has_tiers
+            )
+        self._partial = PartialBlocks(model, device) if model.resumes_inside_blocks else None
+        timeout_s, blocks = settings.lookup_timeout_s, movers.transfers.blocks
+        self._starvation = Starvation(blocks, timeout_s, settings.transfer_timeout_s)
+        guards = self._starvation, self._admission, self._partial
+        self.lookups = Lookups(ram, movers, tiers.prefetches, *guards, timeout_s)
 
     def arrived(self, tracked: Tracked) -> None:
         self.tiers.prefetches.add(tracked)
@@ -65,8 +61,8 @@ class Waiting:
     def allocated(self, tracked: Tracked, load_tokens: int) -> tuple[range, Fetch | None]:
         """The tokens to load, and the reads for them if they come straight from the tiers."""
         self._starvation.allocated(tracked)
-        self._loaders.allocated(tracked)
-        self._partial_hits.allocated(tracked)
+        if self._partial:
+            self._partial.started.add(tracked)
         lookup, prefetches = self.lookups.take(tracked), self.tiers.prefetches
         hit = range(lookup.device_tokens, lookup.device_tokens + load_tokens)
         if lookup.deferred_since is not None:
@@ -93,6 +89,6 @@ class Waiting:
             self._admission.finished(tracked)
         self.lookups.take(tracked)
         self._starvation.finished(tracked)
-        self._loaders.finished(tracked)
-        self._partial_hits.finished(tracked)
+        if self._partial:
+            self._partial.started.discard(tracked)
         self.tiers.finished(tracked, stored_chunks)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from ..format import record
 from ..format.catalog import Entry
 from ..tier import Record
-from ..work import Part
+from ..work import Part, in_batches
 from .mover import stamp
 from .probe import PlainProbe
 
@@ -83,12 +83,4 @@ class PlainRecords(PlainProbe):
         return len(entry.blocks) * self.pool.block_bytes[entry.group] + record.TRAILER_BYTES
 
     def _batches(self, items: Iterable[tuple[Part, Entry]]) -> Iterator[list[tuple[Part, Entry]]]:
-        batch, size = [], 0
-        for item in items:
-            batch.append(item)
-            size += self._size(item[1])
-            if size >= _BATCH_BYTES or len(batch) == _BATCH_RECORDS:
-                yield batch
-                batch, size = [], 0
-        if batch:
-            yield batch
+        return in_batches(items, _BATCH_RECORDS, lambda item: self._size(item[1]), _BATCH_BYTES)

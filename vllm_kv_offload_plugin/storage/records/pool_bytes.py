@@ -1,11 +1,12 @@
 """Finds the bytes of a record in one worker's pool."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ...cache.frames import within_frames
 from ..tier import Buffer, page_aligned
 from ..work import Part
 
@@ -15,19 +16,15 @@ Places = Sequence[Sequence[range]]
 
 class PoolBytes:
     def __init__(
-        self,
-        pool: Buffer,
-        frame_bytes: int,
-        block_frames: Sequence[int],
-        places: Places,
+        self, pool: Buffer, frame_bytes: int, block_frames: Sequence[int], places: Places
     ) -> None:
-        self.shape = frame_bytes, block_frames, places
+        self.arguments = frame_bytes, block_frames, places
         """What makes the same for another mapping of the pool."""
         self._pool = pool
         self._frame_bytes = frame_bytes
         self._block_frames = block_frames
         self._stretches = [
-            np.array(list(_within_frames(group, frame_bytes)), np.int64).reshape(-1, 3).T
+            np.array(list(within_frames(group, frame_bytes)), np.int64).reshape(-1, 3).T
             for group in places
         ]
         self.block_bytes = [sum(map(len, group)) for group in places]
@@ -73,14 +70,10 @@ class GatheredBytes(PoolBytes):
     """
 
     def __init__(
-        self,
-        pool: Buffer,
-        frame_bytes: int,
-        block_frames: Sequence[int],
-        places: Places,
+        self, pool: Buffer, frame_bytes: int, block_frames: Sequence[int], places: Places
     ) -> None:
         super().__init__(pool, frame_bytes, block_frames, [()] * len(places))
-        self.shape = frame_bytes, block_frames, places
+        self.arguments = frame_bytes, block_frames, places
         self.block_bytes = [sum(map(len, group)) for group in places]
         edges = [edge for group in places for p in group for edge in (p.start, p.stop)]
         row_bytes = math.gcd(frame_bytes, *edges)
@@ -113,14 +106,3 @@ class GatheredBytes(PoolBytes):
             size = self.block_bytes[part.group]
             content = buffers[0][(own.start - blocks.start) * size :][: len(own) * size]
             self._rows[self._rows_of(part, own)] = content.view(self._rows.dtype)
-
-
-def _within_frames(places: Iterable[range], frame_bytes: int) -> Iterator[tuple[int, int, int]]:
-    """Cuts stretches of a block where its frames end: (frame, offset in it, length)."""
-    for place in places:
-        start = place.start
-        while start < place.stop:
-            frame, offset = divmod(start, frame_bytes)
-            length = min(place.stop - start, frame_bytes - offset)
-            yield frame, offset, length
-            start += length

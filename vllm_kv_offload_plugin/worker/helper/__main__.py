@@ -79,9 +79,9 @@ def _serve(worker: _Worker, start: Start) -> None:
                 case Close(flush_s):
                     jobs.close(flush_s)
                     return
-        endings = [*jobs.poll()]
-        if endings or (not jobs.is_idle and time.monotonic() > worker.told_at + _ALIVE_S):
-            worker.send(endings)
+        reports = [*jobs.poll()]
+        if reports or (not jobs.is_idle and time.monotonic() > worker.told_at + _ALIVE_S):
+            worker.send(reports)
     if not jobs.is_idle:
         logger.warning(
             "The engine was ended while KV tier %s was busy. The writes that have begun are being "

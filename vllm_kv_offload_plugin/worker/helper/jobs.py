@@ -8,12 +8,13 @@ from typing import Any
 
 from ...cache.groups import KVLayout
 from ...config import ConfigError
+from ...jobs import JobEnd, Report
 from ...logs import logger
 from ...storage.access import RecordLayout
 from ...storage.health import Health
-from ...storage.runner import OPEN_TIMEOUT_S, Ending
+from ...storage.runner import OPEN_TIMEOUT_S
 from ...storage.tier import Tier
-from ...storage.work import Lane, Progress
+from ...storage.work import Lane, Progress, TierDetail
 from ...tiering.tasks import TierOrder
 from .messages import Close, Opened, Start, Submit, Use
 from .process import Process
@@ -23,6 +24,7 @@ _START_S = 30.0
 # A helper with jobs speaks once a second, whatever its tier does.
 _LONGEST_SILENCE_S = 30.0
 _EXIT_S = 2.0
+SWITCHED_OFF = TierDetail(Progress(), is_up=False)
 
 
 def runs_apart(tier: Tier) -> bool:
@@ -49,7 +51,7 @@ class HelperJobs:
         self._stuck: set[int] = set()
         self._killed: dict[Process, set[int]] = {}
         """Their jobs may touch the pool until they are gone."""
-        self._refused: list[Ending] = []
+        self._refused: list[Report] = []
 
     def open(self) -> bool:
         assert self._process
@@ -72,7 +74,7 @@ class HelperJobs:
             with suppress(OSError):  # The host is out of processes or memory.
                 self._process, self._unsent = Process(self._start, self._on_end), [self._use]
         if self._process is None:
-            self._refused.append(Ending(order.job_id, Progress(), is_up=False))
+            self._refused.append(Report(order.job_id, JobEnd.FAILED, detail=SWITCHED_OFF))
             return
         if not self._running:
             self._process.heard_at = now
@@ -94,7 +96,7 @@ class HelperJobs:
         has_news = self._process is None or not self._process.inbox.empty()
         return not has_news and any(lane is not Lane.WRITE for lane in self._running.values())
 
-    def poll(self) -> Iterator[Ending]:
+    def poll(self) -> Iterator[Report]:
         refused, self._refused = self._refused, []
         yield from refused
         while (process := self._process) and not process.inbox.empty():
@@ -105,20 +107,21 @@ class HelperJobs:
                 self._health.succeeded()
             else:
                 self._running.pop(message.job_id, None)
-                (self._stuck.add if message.stuck else self._stuck.discard)(message.job_id)
+                is_stuck = message.end is JobEnd.STALLED
+                (self._stuck.add if is_stuck else self._stuck.discard)(message.job_id)
                 yield message
         if process and self._running and time.monotonic() > process.heard_at + _LONGEST_SILENCE_S:
             yield from self._lose(process, "its helper process hangs")
         for gone in [each for each in self._killed if each.popen.poll() is not None]:
-            yield from (Ending(n, Progress(), False, late=True) for n in self._killed.pop(gone))
+            yield from (Report(n, JobEnd.LATE) for n in self._killed.pop(gone))
 
-    def _lose(self, process: Process, cause: str) -> list[Ending]:
+    def _lose(self, process: Process, cause: str) -> list[Report]:
         process.popen.kill()
         self._health.failed(time.monotonic(), cause)
-        endings = [Ending(job_id, Progress(), False, stuck=True) for job_id in self._running]
+        reports = [Report(job_id, JobEnd.STALLED, detail=SWITCHED_OFF) for job_id in self._running]
         self._killed[process] = self._stuck | self._running.keys()
         self._process, self._running, self._stuck = None, {}, set()
-        return endings
+        return reports
 
     def close(self, flush_s: float) -> bool:
         self._unsent.append(Close(flush_s))

@@ -1,4 +1,4 @@
-"""What a worker and its helper tell each other. Orders and endings travel as they are."""
+"""What a worker and its helper tell each other. Orders and reports travel as they are."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -32,12 +32,15 @@ class Use(NamedTuple):
     @classmethod
     def of(cls, layouts: Sequence[RecordLayout]) -> "Use":
         return cls(
-            [([(name, type(p), p.shape) for name, p in slices], *rest) for slices, *rest in layouts]
+            [
+                ([(name, type(p), p.arguments) for name, p in slices], *rest)
+                for slices, *rest in layouts
+            ]
         )
 
     def in_pool(self, pool: Buffer) -> list[RecordLayout]:
         return [
-            RecordLayout([(name, kind(pool, *shape)) for name, kind, shape in slices], *rest)
+            RecordLayout([(name, kind(pool, *own)) for name, kind, own in slices], *rest)
             for slices, *rest in self.layouts
         ]
 
