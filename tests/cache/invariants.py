@@ -54,7 +54,7 @@ def check_cache(cache):
     unused = {run for run in runs if run.resident and run.users == run.idle_users}
     assert index.victims.offered <= unused, "a run in use may be evicted"
     leaves = {run for run in runs if run.unspilled and not (run.unspilled_children or run.running)}
-    assert index.device_victims.offered == leaves
+    assert index.device_victims.offered | index._unranked_on_device.keys() == leaves
     assert index.known_chunks == sum(run.length for run in runs)
     assert index.resident_chunks == sum(run.resident for run in runs)
 

@@ -122,6 +122,7 @@ class HostCache:
         on_removal: OnRemoval | None = None,
     ) -> None:
         self.layout = layout
+        self.block_frames = block_frames
         self.units = tuple(
             Units(layout.chunk_tokens // group.block_tokens, frames)
             for group, frames in zip(layout.groups, block_frames, strict=True)
@@ -132,6 +133,8 @@ class HostCache:
             if not group.is_sparse
         )
         self._chunk_frames = sum(units.chunk_blocks * units.block_frames for units in self.units)
+        self.is_hybrid = any(group.is_sparse for group in layout.groups)
+        """Whether it has windows or states."""
         self.pool = FramePool(total_frames, transit_frames)
         self.outside: set[Slots] = set()
         """Those that own their frames: while they are filled, in transit, or a tail."""
@@ -140,7 +143,7 @@ class HostCache:
         self.capacity_chunks = longest_request(layout, block_frames, self.pool.total)
         self._quotas = quotas or {}
         self.leases: dict[Hashable, Lease] = {}
-        self._sighted: set[ReqContext] = set()
+        self.sighted: set[ReqContext] = set()
         self._create_policy = create_policy
         self.store_threshold = store_threshold
         self._counted_sightings = 2
@@ -201,7 +204,7 @@ class HostCache:
         self.now = now
         self.tails.drop()
         self.pool.free_all_but(slots.frames for slots in self.outside)
-        self._sighted.clear()
+        self.sighted.clear()
 
     def is_current(self, lease: Lease) -> bool:
         return lease.index is self.index
@@ -249,7 +252,7 @@ class HostCache:
         return self.frames_to_resume(stop) - leased * self._dense_frames
 
     def frames_to_resume(self, chunks: int) -> int:
-        return frames_to_resume(self.layout, [units.block_frames for units in self.units], chunks)
+        return frames_to_resume(self.layout, self.block_frames, chunks)
 
     def appraise(self, run: Run) -> Run:
         """Set the `worth` of a run that is yet to be stored, so that a policy can weigh it.
@@ -258,7 +261,7 @@ class HostCache:
         one window or state at their end.
         """
         run.worth = self.index.chunk_cost(run)
-        if self._dense_frames != self._chunk_frames:
+        if self.is_hybrid:
             branch = run
             while (parent := branch.parent) and parent.parent and len(parent.children) == 1:
                 branch = parent
@@ -272,25 +275,18 @@ class HostCache:
 
     def seen_by(self, requests: int, keys: Keys, context: ReqContext) -> int:
         self._counted_sightings = max(self._counted_sightings, requests)
-        tip, known = self.index.root.follow(keys, len(keys))
-        earlier = requests - (context not in self._sighted)
+        tip, known = self.index.find(keys)
+        earlier = requests - (context not in self.sighted)
         if earlier <= 0:
             return len(keys)
         return min(known, max((r.end for r in tip.path() if r.sightings >= earlier), default=0))
 
     def last_seen(self, keys: Keys) -> tuple[Run, int]:
         """The last run of `keys` that an earlier request contained, and the chunks up to there."""
-        last, known = self.index.root.follow(keys, len(keys))
+        last, known = self.index.find(keys)
         while last.parent is not None and not last.sightings:
             last = last.parent
         return last, min(known, last.end)
-
-    def fork(self, keys: Keys, context: ReqContext) -> int:
-        """Where a new request parts from earlier ones, or 0."""
-        if context in self._sighted:
-            return 0
-        last, known = self.last_seen(keys)
-        return known if known and last.goes_on_from(known) else 0
 
     def sight(self, keys: Keys, context: ReqContext, admitted: int) -> Sighting:
         """Lease all of `keys`, and count the request once, however often it is resumed.
@@ -304,14 +300,18 @@ class HostCache:
             if admitted < lease.sighting.admitted:
                 lease.sighting = lease.sighting._replace(admitted=admitted)
             return lease.sighting
-        sighting = Sighting(self.fork(keys, context), min(admitted, self.capacity_chunks))
-        if self._dense_frames != self._chunk_frames and context not in self._sighted:
-            self.rewrites.observe(*self.last_seen(keys))
+        fork = 0
+        if context not in self.sighted:
+            last, known = self.last_seen(keys)
+            fork = known if last.goes_on_from(known) else 0
+            if self.is_hybrid:
+                self.rewrites.observe(last, known)
+        sighting = Sighting(fork, min(admitted, self.capacity_chunks))
         lease = self.lease(keys, len(keys), context)
         lease.sighting, lease.is_running, path = sighting, True, lease.tip.path()
         self.index.set_running(path, True)
-        if context not in self._sighted:
-            self._sighted.add(context)
+        if context not in self.sighted:
+            self.sighted.add(context)
             self.index.policy.observe(path, context, self.now)
             for run in path:
                 run.sightings += 1
@@ -333,7 +333,7 @@ class HostCache:
             lease.set_idle(False)
             self.index.policy.answered(lease.tip.path(), self.now)
         self.pause(context)
-        self._sighted.discard(context)
+        self.sighted.discard(context)
 
     def release(self, lease: Lease) -> None:
         lease.holders -= 1

@@ -35,7 +35,7 @@ class OffloadingManager:
         Changes nothing, and holds until the next store.
         """
         index = self._cache.index
-        run, known = index.root.follow(keys, len(keys))
+        run, known = index.find(keys)
         return index.answers(run, self.group.index)[: known * self._units.chunk_blocks]
 
     def admit(self, keys: Keys, context: ReqContext, *, purpose: Purpose = _DEVICE) -> int:

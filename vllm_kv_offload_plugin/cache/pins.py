@@ -41,6 +41,6 @@ class Pins:
 
     def chunks_in_ram(self, keys: Keys) -> int:
         index, layout = self._cache.index, self._cache.layout
-        tip, known = index.root.follow(keys, len(keys))
+        tip, known = index.find(keys)
         tokens = longest_ready(layout, index.all_answers(tip), 0, known * layout.chunk_tokens)
         return tokens // layout.chunk_tokens

@@ -45,7 +45,7 @@ class Ram:
         self.layout = cache.layout
         self.total_frames = cache.pool.total
         self.capacity_chunks, self.capacity_tokens = cache.capacity_chunks, cache.capacity_tokens
-        self.block_frames = [units.block_frames for units in cache.units]
+        self.block_frames = cache.block_frames
         self.managers = [create_manager(group, cache) for group in self.layout.groups]
         self.slots = Allocator(cache, self.managers, on_stored)
         self.spilling = Spilling(cache, device_chunks)

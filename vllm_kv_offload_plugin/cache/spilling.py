@@ -164,9 +164,7 @@ class Spilling:
         """What the device should give up next, while it lacks its margin."""
         if free_chunks - self.chunks >= self.margin:
             return None
-        index = self._index
-        run = index.device_victims.choose(range(len(index.accounts.all)), None, index.now)
-        if run is None:
+        if (run := self._index.device_victim()) is None:
             return None
         self._trust_device(True)
         own, branch = run.unspilled, [run]

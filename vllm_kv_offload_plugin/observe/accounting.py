@@ -1,7 +1,7 @@
 """Works out each request's breakdown, counts it, and finds the cause if nothing ever hits."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 from ..cache.forecast.other_sizes import FACTORS
@@ -60,23 +60,19 @@ class Accounting:
         for factor, ratio in () if self._started % _ESTIMATED_EVERY else sizes.hit_ratios().items():
             self._tally.set(_ESTIMATE_SERIES[factor], ratio)
 
-    def _setbacks(self, breakdown: Breakdown, start: Start, usable: int) -> Iterator[Setback]:
+    def _setbacks(self, breakdown: Breakdown, start: Start, usable: int) -> list[Setback]:
         """The reasons in their order of precedence."""
         size = self._ram.layout.chunk_tokens
         allowed = min(usable, start.allowed_hit // size * size)
-        late = Setback(Reason.TOO_SLOW, start.expected_hit)
-        for reason, end in (late, *breakdown.setbacks, *self._in_ram(start)):
-            yield Setback(reason, min(end, allowed))
+        found = [(Reason.TOO_SLOW, start.expected_hit), *breakdown.setbacks]
+        past = self._ram.history.past(start.keys, start.hit)
+        found.append((Reason.NO_RESUME_POINT, past.attention_end))
+        for run in past.runs:
+            found.append((Reason.EVICTED, run.stored_end))
+            found.append((Reason.TOO_SLOW if run.is_coming else Reason.DECLINED, run.asked_end))
         unknown = Reason.NOT_ASKED if breakdown.has_skipped_tiers else Reason.NEVER_SEEN
-        yield Setback(unknown, allowed)
-        yield Setback(Reason.REQUEST_LIMIT, usable)
-
-    def _in_ram(self, start: Start) -> Iterator[Setback]:
-        if history := self._ram.history.past(start.keys, start.hit):
-            yield Setback(Reason.NO_RESUME_POINT, history.attention_end)
-            for run in history.runs:
-                yield Setback(Reason.EVICTED, run.stored_end)
-                yield Setback(Reason.TOO_SLOW if run.is_coming else Reason.DECLINED, run.asked_end)
+        found = [(reason, min(end, allowed)) for reason, end in found if end > start.hit]
+        return [*found, (unknown, allowed), (Reason.REQUEST_LIMIT, usable)]
 
     def load_failed(self, breakdown: Breakdown) -> None:
         if not breakdown.is_final and (lost := sum(breakdown.hits.values())):

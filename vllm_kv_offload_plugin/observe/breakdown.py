@@ -40,11 +40,8 @@ class Hold(NamedTuple):
         return {"seconds": seconds, "gpu_share": share, "released": self.released.value}
 
 
-class Setback(NamedTuple):
-    """A reason that holds for the tokens below `end` that no earlier reason has explained."""
-
-    reason: Reason
-    end: int
+Setback = tuple[Reason, int]
+"""A reason, and the end of the tokens for which it holds, unless an earlier one explains them."""
 
 
 @dataclass(slots=True)
@@ -70,7 +67,7 @@ class Breakdown:
 
     def note(self, reason: Reason, end: int) -> None:
         """If tokens below `end` are missed, this is why. An earlier note goes first."""
-        self.setbacks.append(Setback(reason, end))
+        self.setbacks.append((reason, end))
 
     def was_read(self, label: str, tokens: range) -> None:
         """These came from this tier, whichever they were ordered from."""

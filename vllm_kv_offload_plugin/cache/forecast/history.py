@@ -48,17 +48,21 @@ class History:
         keys.extend(hashes[known:])
         return keys
 
-    def past(self, keys: Keys, hit_tokens: int) -> Past | None:
-        """What became of a request's chunks. None if none beyond the hit was ever seen."""
+    def resident_end(self, keys: Keys) -> int:
+        """The chunk beyond which RAM has nothing of a request, in any group."""
+        run, known = self._cache.index.find(keys)
+        while run.parent and not run.resident:
+            run = run.parent
+        return min(run.start + run.resident, known)
+
+    def past(self, keys: Keys, hit_tokens: int) -> Past:
+        """What became of a request's chunks beyond its hit."""
         cache = self._cache
         index, layout, size = cache.index, cache.layout, cache.layout.chunk_tokens
-        tip, known = index.root.follow(keys, len(keys))
-        if known * size <= hit_tokens:
-            return None
-        path, held = tip.path(), 0
-        if any(group.is_sparse for group in layout.groups):
-            held = max((run.start + run.resident for run in path if run.resident), default=0)
-            held = min(held, known, attention_end(layout, index.all_answers(tip)))
+        tip, known = index.find(keys)
+        path, held = [run for run in tip.path() if run.end * size > hit_tokens], 0
+        if cache.is_hybrid and (resident := self.resident_end(keys)) * size > hit_tokens:
+            held = min(resident, attention_end(layout, index.all_answers(tip)))
         coming = _end_of_coming(cache, path)
         runs = [
             SeenRun(min(run.stored_end * size, end), end if run.sightings else 0, run.end <= coming)
@@ -103,12 +107,13 @@ class History:
         spare -= cache.frames_to_resume(end)
         tokens = max(context.prompt_tokens, end * layout.chunk_tokens)  # A session's grows.
         next_turn = min(max(rewrites.best_point(tokens), hit) or end, end)
-        block_frames = [units.block_frames for units in cache.units]
-        points = {next_turn, *spaced_points(layout, block_frames, hit, end, spare)}
+        points = {next_turn, *spaced_points(layout, cache.block_frames, hit, end, spare)}
         if spare > 0 or keeps_end:
             points.add(end)
-        if spare > 0 or not rewrites.is_usual(*cache.last_seen(keys)):
-            points.add(cache.fork(keys, context))
+        last, known = cache.last_seen(keys)
+        is_fork = context not in cache.sighted and last.goes_on_from(known)
+        if is_fork and (spare > 0 or not rewrites.is_usual(last, known)):
+            points.add(known)
         return points - {0}
 
 

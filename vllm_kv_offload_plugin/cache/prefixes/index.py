@@ -41,6 +41,8 @@ class Index:
         self.victims = Victims(policy)
         self.device_victims = Victims(policy.for_device() or LruPolicy(0, layout.chunk_tokens))
         """Of the unspilled runs that have no unspilled child."""
+        self._unranked_on_device: dict[Run, None] = {}
+        """More of them. Many are used again before the device next needs a victim."""
         self.unspilled_dead_ends: list[Run] = []
         self.trusts_device = False
         """Whether RAM's copy of an unspilled run counts as a duplicate."""
@@ -69,6 +71,8 @@ class Index:
         Each maps to the chunk at which the conversation now resumes. What that chunk does not
         need is dropped before anything is evicted.
         """
+        self._found: tuple[Keys, int, tuple[Run, int]] | None = None
+        """The latest answer of `find`, until a run gains or loses keys."""
         self.uses = 0
         self._sparse_groups = [g.index for g in layout.groups if g.is_sparse]
         self._dense_groups = [g.index for g in layout.groups if not g.is_sparse]
@@ -135,9 +139,18 @@ class Index:
         tokens = longest_expected(layout, answers, 0, run.end * layout.chunk_tokens)
         return tokens // layout.chunk_tokens
 
+    def find(self, keys: Keys) -> tuple[Run, int]:
+        """The last run that `keys` enter, and the chunks known. Many ask this about one request."""
+        found = self._found
+        if found is None or found[0] is not keys or found[1] != keys.count:
+            found = self._found = keys, keys.count, self.root.follow(keys, keys.count)
+        return found[2]
+
     def reach(self, tip: Run, keys: Keys, stop: int) -> Run:
         """Follow `keys` on from `tip`, and return a run that ends at chunk `stop`."""
         run, known = tip.follow(keys, stop)
+        if known < run.end or known < stop:
+            self._found = None
         if known < run.end:
             lower, run = run, run.split(known)
             self.rank(lower)
@@ -182,6 +195,7 @@ class Index:
 
     def lengthen(self, run: Run, keys: Keys, stop: int) -> None:
         """Add chunks to a run that has no children."""
+        self._found = None
         run.keys += keys.between(run.end, stop)
         self.known_chunks += stop - run.end
         run.length = stop - run.start
@@ -200,6 +214,7 @@ class Index:
                 if point := self._superseded.pop(upper, None):
                     self._superseded.setdefault(lower, point)
                 lower.absorb_parent()
+                self._found = None
 
     def _cut_off(self, run: Run) -> None:
         if run.resident:
@@ -267,9 +282,8 @@ class Index:
             if gained > 0:
                 if not run.resident:
                     run.groups = tuple([RunBlocks(units, account) for units in self._units])
-                    self.device_victims.discard(run)  # Policies keep their candidates by account.
+                    self._rank_on_device(run)  # Policies keep their candidates by account.
                     run.account = account.number
-                    self._rank_on_device(run)
                     run.parent.resident_children += 1
                 for held in run.groups:
                     held.grow(gained)
@@ -383,11 +397,17 @@ class Index:
             self._forgettable.add(run, run.last_used)
 
     def _rank_on_device(self, run: Run) -> None:
+        self.device_victims.discard(run)
+        self._unranked_on_device.pop(run, None)
         if run.unspilled and not (run.unspilled_children or run.running):
+            self._unranked_on_device[run] = None
+
+    def device_victim(self) -> Run | None:
+        for run in self._unranked_on_device:
             run.worth = self._worth(run)
             self.device_victims.offer(run)
-        else:
-            self.device_victims.discard(run)
+        self._unranked_on_device.clear()
+        return self.device_victims.choose(range(len(self.accounts.all)), None, self.now)
 
     def chunk_cost(self, run: Run) -> float:
         """The mean time to compute a chunk up to its end again. A prompt's first takes 1."""
@@ -418,6 +438,7 @@ class Index:
     def _forget(self, run: Run, length: int) -> None:
         """All of a run without children but its first `length` chunks."""
         assert run.parent is not None
+        self._found = None
         self.known_chunks -= run.length - length
         if not length:
             del run.parent.children[run.first_key]

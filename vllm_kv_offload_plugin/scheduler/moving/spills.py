@@ -225,6 +225,8 @@ class Spills:
         size = self._layout.chunk_tokens
         if not (self._is_hybrid and self._ram.spilling.is_on and hit + size <= limit):
             return False
+        if self._ram.history.resident_end(tracked.current_keys()) <= hit // size:
+            return False
         find = partial(self._stretches.cached_attention, tracked)
         stop = min(min(limit, tracked.max_offload_tokens) // size, len(tracked.current_keys()))
         return self._store(tracked.owner(), hit // size, stop, find)

@@ -8,7 +8,7 @@ job at a time. Others only choose which transfer to start, and hear how it has e
 """
 
 from array import array
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import chain, islice
@@ -384,14 +384,13 @@ class Transfers:
         return release_all
 
     def _copies(self, pieces: list[Piece]) -> list[Copy]:
-        by_group: dict[int, tuple[array[int], array[int]]] = {}
+        by_group: dict[int, tuple[list[Block], array[int]]] = defaultdict(lambda: ([], array("i")))
         for piece in pieces:
-            slots, blocks = piece.slots, piece.on_device
-            ids, frames = by_group.setdefault(slots.group, (array("i"), array("i")))
-            ids += block_ids(blocks)
-            unused = (len(slots.blocks) - len(blocks)) * self._ram.block_frames[slots.group]
-            frames += slots.frames[unused:] if unused else slots.frames
-        return [Copy(group, *own) for group, own in by_group.items() if own[0]]
+            slots, (blocks, frames) = piece.slots, by_group[piece.slots.group]
+            blocks += piece.on_device
+            unused = len(slots.blocks) - len(piece.on_device)
+            frames += slots.frames[unused * self._ram.block_frames[slots.group] :]
+        return [Copy(g, block_ids(own), frames) for g, (own, frames) in by_group.items() if own]
 
     def _charge(self, owner: Owner, seconds: float) -> None:
         owner.breakdown.loading_seconds += seconds
