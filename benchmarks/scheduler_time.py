@@ -3,6 +3,7 @@
 from .scheduler import EAGER, OURS, SchedulerOnly, disk  # isort: skip
 
 import gc
+import random
 from collections.abc import Callable
 from functools import partial
 from itertools import count, islice
@@ -63,6 +64,24 @@ def _late_turns(recipe: Recipe, connector: str) -> Callable[[], float]:
     return partial(take, 10)
 
 
+def _full_cache(recipe: Recipe, connector: str) -> Callable[[], float]:
+    """400 chats take turns, on a device and a RAM that hold about a third of them."""
+    timed, rng = _Timed(recipe, connector, 200_000, 400_000), random.Random(0)
+    chats = [(next(_chats), 0) for _ in range(400)]
+
+    def turn() -> float:
+        chat, tokens = chats[place := rng.randrange(len(chats))]
+        tokens += rng.randint(200, 1500)
+        chats[place] = (next(_chats), 0) if rng.random() < 0.2 else (chat, tokens)
+        return timed.serve([chat], tokens, 1)
+
+    def take(number: int) -> float:
+        return sum(turn() for _ in range(number)) / number
+
+    take(1500)
+    return partial(take, 100)
+
+
 def _forking_turns(earlier: int) -> Callable[[], float]:
     """Each turn adds 32 tokens, and drops the last 32 of the one before."""
     timed, turns = _Timed(_DENSE, OURS, 1_000_000, 8_000_000), count(1)
@@ -109,7 +128,11 @@ def _tenants(quotas: int) -> Callable[[], float]:
 
 
 def main() -> None:
-    for title, work in (("each decode step", _decoding), ("a late turn of a chat", _late_turns)):
+    for title, work in (
+        ("each decode step", _decoding),
+        ("a late turn of a chat", _late_turns),
+        ("a turn on a full cache", _full_cache),
+    ):
         for name, recipe in _MODELS.items():
             contenders = {"vLLM": work(recipe, EAGER), "ours": work(recipe, OURS)}
             compare(f"{name}, {title}", "µs", contenders, rounds=3)

@@ -184,5 +184,6 @@ class Spilling:
 
     def tidy(self, keys: Keys, chunks: int) -> None:
         """After what was taken has been offered to RAM: drop what can't be resumed without it."""
-        self._index.trim(self._index.root.follow(keys, chunks)[0])
+        if self._cache.is_hybrid:
+            self._index.trim(self._index.root.follow(keys, chunks)[0])
         self._index.forget()

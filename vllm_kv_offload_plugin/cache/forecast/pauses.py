@@ -4,7 +4,6 @@ The eviction policy's ages run from one start to the next, and so include the ti
 These don't, or holding requests back would make every conversation look slow to return.
 """
 
-from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -59,7 +58,8 @@ class Pauses:
         self._most_chunks = _TURNOVERS * capacity_chunks
         self._open: dict[Pause, None] = {}
         self._chunks = 0
-        self._ended: deque[tuple[float, bool, bool]] = deque(maxlen=_MOST_ENDED)
+        self._ends = 0
+        self._ended = np.zeros((_MOST_ENDED, 3))
         """Each one's length, whether it followed a follow-up, and whether it ended in a return."""
 
     def arrived(self, keys: Keys) -> Arrival:
@@ -101,7 +101,9 @@ class Pauses:
     def _end(self, pause: Pause, has_returned: bool) -> None:
         del self._open[pause]
         self._chunks -= pause.chunks
-        self._ended.append((self._cache.now - pause.since, pause.is_follow_up, has_returned))
+        row = self._cache.now - pause.since, pause.is_follow_up, has_returned
+        self._ended[self._ends % _MOST_ENDED] = row
+        self._ends += 1
 
     def forget_open(self) -> None:
         self._open.clear()
@@ -114,8 +116,9 @@ class Pauses:
     def outlook(self) -> Outlook:
         """With no prior: conversations are expected back only once some have come back."""
         now, pauses = self._cache.now, list(self._open)
-        rows = [*((now - p.since, p.is_follow_up, False) for p in pauses), *self._ended]
-        ages, kinds, returns = np.array(rows, float).reshape(-1, 3).T
+        rows = np.zeros((3, len(pauses)))
+        rows[:2] = [now - p.since for p in pauses], [p.is_follow_up for p in pauses]
+        ages, kinds, returns = np.hstack([rows, self._ended[: self._ends].T])
         rates, chances = np.zeros((2, 2, BUCKETS))
         for kind in (0, 1):
             events, exposure = exposure_of(ages[kinds == kind], returns[kinds == kind])

@@ -209,9 +209,10 @@ class Spills:
             return stretches
 
         is_wanted = self._store(owner, own.start, min(own.stop, limit), intact, copied)
-        copying = is_wanted * len(self.blocks_of(leaving)) // self.chunk_blocks
-        self.copying_chunks += copying
-        if not is_wanted:
+        if is_wanted:
+            copying = len(self.blocks_of(leaving)) // self.chunk_blocks
+            self.copying_chunks += copying
+        else:
             drop_first()
         self._ram.spilling.tidy(owner.keys, own.stop)
         return is_wanted

@@ -34,7 +34,8 @@ from ..step_times import StepTimes
 _OWN_WAIT = 1.0
 # Without admission, the longest waits are about one round. The released still have to be computed.
 _ROUNDS_HELD = 0.75
-_OUTLOOK_S = 0.25
+# Prices hold for so long, or until this share of the conversations has come or gone.
+_PRICED_S, _PRICED_SHARE = 0.25, 1 / 32
 # Memory is left for what conversations will add, over about as long as one goes on, up to a share.
 _GROWTH_S, _MOST_GROWTH = 300.0, 0.25
 # Of the memory beside the running requests. vLLM may start several before any of them is counted.
@@ -84,6 +85,8 @@ class Admission:
         self._hits: deque[float] = deque(maxlen=32)
         self._was_idle = False
         self._prices: _Prices | None = None
+        self._changes = 0
+        self._awaited: float | None = None
         self._recomputed, self._from_tiers = float(not has_tiers), float(has_tiers)
         self._has_tiers = has_tiers
 
@@ -96,7 +99,8 @@ class Admission:
             self._turns.append((self._ram.now, new := len(tracked.current_keys()) - arrival.known))
             self._grown += new
             self._growth()
-        self._prices = None if arrival.chunks else self._prices
+        if arrival.chunks:
+            self._changes, self._awaited = self._changes + 1, None
 
     def holds(self, tracked: Tracked, hit_tokens: int) -> bool:
         """Part of each lookup. A request that has run before is never held."""
@@ -129,8 +133,7 @@ class Admission:
         lost = self._recomputed / (self._recomputed + self._from_tiers)
         cost = prices.returns_lost(free, chunks) * seconds * lost
         is_costly = cost * (len(self._started) + prices.returning) > _OWN_WAIT
-        surplus = prices.awaited + chunks - unused * _AWAITED_SHARE
-        certain = min(surplus, prices.awaited - hit, chunks) * lost
+        certain = self._awaited_at_risk(chunks, hit, unused) * lost
         if certain > max(hit, 1):
             is_costly, cost = True, max(cost, certain / (certain + chunks))
         if not is_costly or self._is_entitled(ticket, chunks, prices):
@@ -166,10 +169,18 @@ class Admission:
         return in_use + to_come / self._size
 
     def _current_prices(self) -> "_Prices":
-        if self._prices is None or self._ram.now >= self._prices.made_at + _OUTLOOK_S:
+        prices, now = self._prices, self._ram.now
+        if not prices or now >= prices.made_at + _PRICED_S or self._changes > prices.most_changes:
             lengths = [tracked.length for tracked in (*self._waiting, *self._started)]
-            self._prices = _Prices(self._ram, self._point_chunks, self._times, lengths)
-        return self._prices
+            prices = self._prices = _Prices(self._ram, self._point_chunks, self._times, lengths)
+            self._changes, self._awaited = 0, None
+        return prices
+
+    def _awaited_at_risk(self, chunks: float, hit: float, unused: float) -> float:
+        """What a start would push out of the other waiting requests' hits."""
+        if self._awaited is None:
+            self._awaited = self._ram.queue.cached_chunks()
+        return min(self._awaited + chunks - unused * _AWAITED_SHARE, self._awaited - hit, chunks)
 
     def _is_entitled(self, ticket: _Ticket, chunks: float, prices: "_Prices") -> bool:
         """Nobody waits for less urgent work, or while its tenant has under an equal share."""
@@ -216,10 +227,10 @@ class Admission:
         if tracked in self._waiting:
             self._leave_queue(tracked)
             return
-        ticket = self._started.pop(tracked)
+        ticket, self._awaited = self._started.pop(tracked), None
         if tracked.hints.returns_in_s != math.inf:
             self._ram.pauses.answered(tracked.context, ticket.arrival, ticket.owner)
-            self._prices = None
+            self._changes += 1
 
     def plan_step(self, is_empty: bool) -> None:
         self._was_idle = is_empty
@@ -238,7 +249,7 @@ class _Prices:
         self.round_s = times.seconds_for(due.sum(), due @ tokens / due.sum() / 2) or math.inf
         """The time to compute each conversation in progress once."""
         self.made_at, self._fresh_rate = ram.now, outlook.fresh_rate
-        self.awaited = ram.queue.cached_chunks()
+        self.most_changes = len(outlook.chunks) * _PRICED_SHARE
         sizes = outlook.chunks + point_chunks
         self._chunks = np.append(0, sizes.cumsum())
         self._returns = np.append(0, (outlook.chunks * outlook.returns_a_second).cumsum())
