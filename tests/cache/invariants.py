@@ -55,6 +55,9 @@ def check_cache(cache):
     assert index.victims.offered <= unused, "a run in use may be evicted"
     leaves = {run for run in runs if run.unspilled and not (run.unspilled_children or run.running)}
     assert index.device_victims.offered | index._unranked_on_device.keys() == leaves
+    if index._found:
+        keys, count, found = index._found
+        assert found == index.root.follow(keys, count), "an outdated answer is remembered"
     assert index.known_chunks == sum(run.length for run in runs)
     assert index.resident_chunks == sum(run.resident for run in runs)
 
@@ -63,7 +66,7 @@ def check_idle_cache(cache):
     """No request is left, and no copy."""
     check_cache(cache)
     assert cache.outside == {slots for tail in cache.tails.ready.values() for slots in tail}
-    assert not (cache.leases or cache._sighted or cache.pool._holders)
+    assert not (cache.leases or cache.sighted or cache.pool._holders)
     assert not cache.pool._holds.any()
     index = cache.index
     assert (
