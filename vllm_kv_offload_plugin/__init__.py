@@ -55,37 +55,28 @@ __all__ = [
 ]
 
 _HOMES = {
-    "CacheView": ".cache.view",
-    "ConfigError": ".config",
-    "Copy": ".handlers.handler",
-    "CopyResult": ".handlers.handler",
-    "DevicePages": ".handlers.pages",
-    "HostPool": ".handlers.pool",
-    "KVGroup": ".cache.groups",
-    "KVLayout": ".cache.groups",
-    "KVOffloadConnector": ".connector",
-    "Keys": ".cache.keys",
-    "Kind": ".cache.groups",
-    "Listing": ".storage.tier",
-    "OffloadingManager": ".cache.manager",
-    "OffloadingSpec": ".spec",
-    "Policy": ".cache.policies.base",
-    "Purpose": ".cache.context",
-    "Record": ".storage.tier",
-    "ReqContext": ".cache.context",
-    "Run": ".cache.prefixes.tree",
-    "Settings": ".config",
-    "Sighting": ".cache.host_cache",
-    "Slots": ".cache.host_cache",
-    "Tier": ".storage.tier",
-    "TierSettings": ".storage.tier",
-    "TransferHandler": ".handlers.handler",
+    "cache.context": ["Purpose", "ReqContext"],
+    "cache.groups": ["KVGroup", "KVLayout", "Kind"],
+    "cache.host_cache": ["Sighting", "Slots"],
+    "cache.keys": ["Keys"],
+    "cache.manager": ["OffloadingManager"],
+    "cache.policies.base": ["Policy"],
+    "cache.prefixes.tree": ["Run"],
+    "cache.view": ["CacheView"],
+    "config": ["ConfigError", "Settings"],
+    "connector": ["KVOffloadConnector"],
+    "handlers.handler": ["Copy", "CopyResult", "TransferHandler"],
+    "handlers.pages": ["DevicePages"],
+    "handlers.pool": ["HostPool"],
+    "spec": ["OffloadingSpec"],
+    "storage.tier": ["Listing", "Record", "Tier", "TierSettings"],
 }
 
 
 def __getattr__(name: str) -> Any:
     if name == "OffloadingConnector":
         name = "KVOffloadConnector"
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name], __name__), name)
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f".{home}", __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

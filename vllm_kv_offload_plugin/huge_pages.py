@@ -20,12 +20,12 @@ def claim_huge_pages(fd: int, start: int, stop: int) -> None:
     if size <= 0:
         return
     # Python can't choose where a file is mapped, and the place must be aligned.
-    with mmap.mmap(-1, size + _HUGE_BYTES, flags=mmap.MAP_PRIVATE) as room:
-        address = ctypes.addressof(ctypes.c_char.from_buffer(room))
+    with mmap.mmap(-1, size + _HUGE_BYTES, flags=mmap.MAP_PRIVATE) as window:
+        address = ctypes.addressof(ctypes.c_char.from_buffer(window))
         skipped = -address % _HUGE_BYTES
         place = ctypes.c_void_p(address + skipped), ctypes.c_size_t(size)
         access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
         if _libc.mmap(*place, access, flags, fd, ctypes.c_long(start)) == address + skipped:
             # Each needs one small page to grow from.
-            room[skipped : skipped + size : _HUGE_BYTES] = bytes(size // _HUGE_BYTES)
+            window[skipped : skipped + size : _HUGE_BYTES] = bytes(size // _HUGE_BYTES)
             _libc.madvise(*place, _MADV_COLLAPSE)

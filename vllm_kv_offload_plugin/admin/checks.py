@@ -23,7 +23,7 @@ from ..config import ConfigError, Settings
 from ..errors import UsageError
 from ..logs import logger
 from ..planner.ask_vllm import Vllm
-from ..planner.models import sizes_of
+from ..planner.models import load_config
 from ..sizes import format_size
 from ..storage import ignored_settings, label
 from ..storage.format import record
@@ -166,7 +166,7 @@ def _warnings() -> Iterator[list[logging.LogRecord]]:
 
 def _check_pool(settings: Settings, model: str, launch: Launch, vllm: Vllm) -> Finding:
     try:
-        sizes = sizes_of(model, launch.arguments, vllm)
+        sizes = vllm.sizes_of(load_config(model), launch.arguments)
     except UsageError as error:
         return Finding("pool", "warning", f"Only the start will show whether it fits. {error}")
     return _try("pool", partial(_fit_pool, settings, sizes))

@@ -111,10 +111,15 @@ class Allocator:
 
     def frames_to_lease(self, keys: Keys, chunks: int) -> int:
         """How many more frames `lease` would keep from eviction."""
-        return self._cache.frames_to_lease(keys, chunks)
+        tip, known = self._cache.index.root.follow(keys, chunks)
+        held = (run.start + run.resident for run in tip.path() if run.users and run.resident)
+        leased = min(known, max(held, default=0))
+        return self._cache.frames_to_resume(chunks) - leased * self._cache.dense_frames
 
     def can_lease(self, frames: int) -> bool:
-        return self._cache.can_lease(frames)
+        """An estimate, which leaves out the windows and states of other leases."""
+        cache = self._cache
+        return cache.index.leased_chunks * cache.dense_frames + frames <= cache.pool.total
 
     def lease(self, keys: Keys, chunks: int, context: ReqContext, purpose: Purpose) -> None:
         """Let the first chunks be filled, and keep them until `end_lease`. It is no sighting."""

@@ -127,7 +127,7 @@ class HostCache:
             Units(layout.chunk_tokens // group.block_tokens, frames)
             for group, frames in zip(layout.groups, block_frames, strict=True)
         )
-        self._dense_frames = sum(
+        self.dense_frames = sum(
             units.chunk_blocks * units.block_frames
             for group, units in zip(layout.groups, self.units, strict=True)
             if not group.is_sparse
@@ -157,21 +157,21 @@ class HostCache:
         """Of one long request or, without full attention, of the windows and states alone."""
         layout = self.layout
         chunks = self.capacity_chunks
-        if not self._dense_frames:
+        if not self.dense_frames:
             chunks = self.pool.total // self._chunk_frames
         return chunks * layout.chunk_tokens
 
     @property
     def attention_chunks(self) -> int:
         """How many chunks of full attention alone it could hold."""
-        return self.pool.total // self._dense_frames if self._dense_frames else 0
+        return self.pool.total // self.dense_frames if self.dense_frames else 0
 
     @property
     def point_chunks(self) -> float:
         """What a long request's windows and states take, in such chunks."""
         chunks = self.capacity_chunks
         return (
-            self.frames_to_resume(chunks) / self._dense_frames - chunks if self._dense_frames else 0
+            self.frames_to_resume(chunks) / self.dense_frames - chunks if self.dense_frames else 0
         )
 
     @property
@@ -244,13 +244,6 @@ class HostCache:
             self.index.policy.extended(lease.tip)
         return lease
 
-    def frames_to_lease(self, keys: Keys, stop: int) -> int:
-        """How many more frames a lease of the first `stop` chunks would keep from eviction."""
-        tip, known = self.index.root.follow(keys, stop)
-        held = (run.start + run.resident for run in tip.path() if run.users and run.resident)
-        leased = min(known, max(held, default=0))
-        return self.frames_to_resume(stop) - leased * self._dense_frames
-
     def frames_to_resume(self, chunks: int) -> int:
         return frames_to_resume(self.layout, self.block_frames, chunks)
 
@@ -265,13 +258,9 @@ class HostCache:
             branch = run
             while (parent := branch.parent) and parent.parent and len(parent.children) == 1:
                 branch = parent
-            frames = self.frames_to_resume(run.end) - branch.start * self._dense_frames
+            frames = self.frames_to_resume(run.end) - branch.start * self.dense_frames
             run.worth *= (run.end - branch.start) / max(frames, 1)
         return run
-
-    def can_lease(self, frames: int) -> bool:
-        """An estimate, which leaves out the windows and states of other leases."""
-        return self.index.leased_chunks * self._dense_frames + frames <= self.pool.total
 
     def seen_by(self, requests: int, keys: Keys, context: ReqContext) -> int:
         self._counted_sightings = max(self._counted_sightings, requests)

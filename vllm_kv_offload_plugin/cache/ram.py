@@ -1,7 +1,7 @@
 """RAM, as the rest of the scheduler half sees it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from .allocator import Allocator, OnStored
@@ -38,11 +38,14 @@ class Ram:
         retained_share: float = 0.0,
         on_stored: OnStored | None = None,
         device_chunks: int = 0,
+        frame_bytes: Sequence[int] = (1,),
     ) -> None:
         """With `device_chunks`, the size of the device's cache, RAM may leave KV to that cache."""
         self._cache = cache
         self.queue = Queue(cache.index)
-        self.layout = cache.layout
+        self.layout, self.frame_bytes = cache.layout, sum(frame_bytes)
+        """Over all ranks."""
+        self.pool_count = len(frame_bytes)
         self.total_frames = cache.pool.total
         self.capacity_chunks, self.capacity_tokens = cache.capacity_chunks, cache.capacity_tokens
         self.block_frames = cache.block_frames

@@ -12,7 +12,7 @@ from ..cache.sizes import KVSizes
 from ..config import ConfigError
 from ..errors import UsageError
 from ..planner.ask_vllm import Vllm
-from ..planner.models import sizes_of
+from ..planner.models import load_config
 from ..planner.optimum import Optimum
 from ..planner.recommend import recommend
 from ..planner.replay import Replay
@@ -133,7 +133,7 @@ def _find_sizes(options: argparse.Namespace, trace: Trace) -> KVSizes | None:
         given = {"kv_cache_dtype": options.kv_dtype, "tensor_parallel_size": options.tp}
         try:
             with closing(Vllm()) as vllm:
-                return sizes_of(options.model, given, vllm)
+                return vllm.sizes_of(load_config(options.model), given)
         except UsageError as error:
             raise UsageError(f"{error} {_BY_HAND}") from None
     if not trace.sizes and (options.ram or options.disk):

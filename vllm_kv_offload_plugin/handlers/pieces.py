@@ -43,9 +43,9 @@ class Pieces(NamedTuple):
         if counts.max(initial=1) == 1:
             return self
         piece = np.repeat(np.arange(len(sizes)), counts)
-        cell = (host // step + counts - counts.cumsum())[piece] + np.arange(len(piece))
-        start = np.maximum(host[piece], cell * step)
-        stop = np.minimum((host + sizes)[piece], (cell + 1) * step)
+        number = (host // step + counts - counts.cumsum())[piece] + np.arange(len(piece))
+        start = np.maximum(host[piece], number * step)
+        stop = np.minimum((host + sizes)[piece], (number + 1) * step)
         return Pieces((device - host)[piece] + start, start, stop - start)
 
     def in_pool_at(self, address: int) -> "Pieces":

@@ -12,13 +12,10 @@ _EVICTIONS = [metrics.series(metrics.EVICTIONS, ever_used) for ever_used in ("fa
 
 
 class PoolGauges:
-    def __init__(self, ram: Ram, tally: metrics.Tally, frame_bytes: int) -> None:
-        """`frame_bytes` is over all ranks."""
-        self._ram = ram
-        self._tally = tally
-        self._frame_bytes = frame_bytes
+    def __init__(self, ram: Ram, tally: metrics.Tally) -> None:
+        self._ram, self._tally = ram, tally
         self._reported: object = None
-        layout, size, tokens = ram.layout, ram.total_frames * frame_bytes, ram.capacity_tokens
+        layout, size, tokens = ram.layout, ram.total_frames * ram.frame_bytes, ram.capacity_tokens
         tally.set(metrics.CAPACITY_BYTES, size)
         tally.set(metrics.CAPACITY_TOKENS, tokens)
         chunks = tokens // layout.chunk_tokens
@@ -30,7 +27,7 @@ class PoolGauges:
         kinds = Counter((group.kind.value, group.block_tokens) for group in layout.groups)
         groups = (f"{n} x {kind} ({size}-token blocks)" for (kind, size), n in kinds.items())
         return (
-            f"KV offloading: {format_size(ram.total_frames * self._frame_bytes)} of RAM holds up "
+            f"KV offloading: {format_size(ram.total_frames * ram.frame_bytes)} of RAM holds up "
             f"to {ram.capacity_tokens} tokens, in chunks of {layout.chunk_tokens}. Groups: "
             f"{', '.join(groups)}. Handler: {', '.join(sorted(handlers))}. Eviction: {policy}."
         )
@@ -45,6 +42,6 @@ class PoolGauges:
             if chunks:
                 tally.add(name, chunks)
         tokens = usage.resident_chunks * ram.layout.chunk_tokens
-        tally.set(metrics.USED_BYTES, usage.used_frames * self._frame_bytes)
+        tally.set(metrics.USED_BYTES, usage.used_frames * ram.frame_bytes)
         tally.set(metrics.USED_TOKENS, min(tokens, ram.capacity_tokens))
-        tally.set(metrics.QUARANTINED_BYTES, usage.withheld_frames * self._frame_bytes)
+        tally.set(metrics.QUARANTINED_BYTES, usage.withheld_frames * ram.frame_bytes)

@@ -1,17 +1,10 @@
-"""The sizes of a model's KV, from its config.json."""
+"""Finds a model's config.json."""
 
 import json
 from pathlib import Path
 from typing import Any
 
-from ..cache.sizes import KVSizes
 from ..errors import UsageError
-from .ask_vllm import Vllm
-
-
-def sizes_of(model: str, arguments: dict[str, Any], vllm: Vllm) -> KVSizes:
-    """`arguments` are for vLLM's `EngineArgs`."""
-    return vllm.sizes_of(load_config(model), arguments)
 
 
 def load_config(model: str) -> dict[str, Any]:

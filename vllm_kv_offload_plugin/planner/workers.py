@@ -43,7 +43,7 @@ class Disk:
     """A tier that remembers only which blocks were written. It drops those used longest ago."""
 
     def __init__(self, layout: KVLayout, block_bytes: list[int], capacity: float) -> None:
-        self._layout, self._block_bytes, self._room = layout, block_bytes, capacity
+        self._layout, self._block_bytes, self._bytes_left = layout, block_bytes, capacity
         self._chunks: OrderedDict[tuple[int, bytes], int] = OrderedDict()
         """By group and key: how many of the chunk's last blocks it has."""
 
@@ -104,10 +104,10 @@ class Disk:
                 used.append((chunk, group, key))
         for _, group, key in sorted(used, reverse=True):  # A prompt's end is dropped first.
             chunks.move_to_end((group, key))
-        self._room -= progress.size
-        while self._room < 0:
+        self._bytes_left -= progress.size
+        while self._bytes_left < 0:
             (group, _), count = chunks.popitem(last=False)
-            self._room += count * self._block_bytes[group]
+            self._bytes_left += count * self._block_bytes[group]
         return progress
 
 

@@ -21,8 +21,10 @@ from .moving.transfers import Transfers
 from .naming.fingerprints import Fingerprints
 from .observer import KvEvents, Observer
 from .operator.device_authors import DeviceAuthors
+from .operator.dispatch import Operator
 from .operator.eraser import Eraser
 from .phases import WITH_BLOCKS, Phase
+from .queue.tiers import Tiers
 from .queue.waiting import Waiting
 from .requests import Tracked
 from .tenants import tenants_by_salt
@@ -55,31 +57,23 @@ class SchedulerHalf:
             spec, plan, traits, events.source, pool.num_gpu_blocks, device_chunks(model, device)
         )
         ram.now = clock()
-        self._observer = observer = Observer(ram, events, plan, settings, trace_path)
+        self._observer = observer = Observer(ram, events, settings, trace_path)
         self._jobs = jobs = JobTable(handshakes[0].worker_count)
-        self._times = times = observer.times
-        self._blocks, timeout_s = DeviceBlocks(pool), settings.transfer_timeout_s
+        self._times, self._blocks = observer.times, DeviceBlocks(pool)
+        timeout_s, requests = settings.transfer_timeout_s, self._requests
         transfers = Transfers(ram, self._blocks, jobs, observer.tally, timeout_s)
-        linked, writers = setup.link_tiers(
-            traits, settings, plan, ram, jobs, transfers, observer, times.prefill_rate
-        )
+        linked = Tiers(traits, settings, ram, jobs, transfers, observer)
         in_step_frames = settings.sync_load_budget_bytes / max(plan.frame_bytes)
-        self._movers = movers = Movers(model, device, ram, transfers, writers, in_step_frames)
-        self._waiting = Waiting(model, device, ram, linked, movers, observer, settings)
+        self._movers = movers = Movers(
+            model, device, ram, transfers, linked.writers, in_step_frames
+        )
+        self._waiting = waiting = Waiting(model, device, ram, linked, movers, observer, settings)
         self._withdrawn = WithdrawnSteps(model, pool) if model.has_priorities else None
         self._fingerprints = Fingerprints(
-            device,
-            jobs,
-            handshakes[0],
-            self._requests,
-            timeout_s,
-            self.reset,
-            self._waiting.renamed,
+            device, jobs, handshakes[0], requests, timeout_s, self.reset, waiting.renamed
         )
-        eraser = Eraser(
-            ram, DeviceAuthors(model, device), movers, self._requests, self._waiting.renamed
-        )
-        self._operator = setup.open_operator(settings, plan, ram, linked, movers, eraser)
+        eraser = Eraser(ram, DeviceAuthors(model, device), movers, requests, waiting.renamed)
+        self._operator = Operator(settings, ram, linked, movers.backups, eraser)
         if self._operator.is_busy:
             self._fingerprints.use_tiers_at_once()
         self._quiet_until = -math.inf

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ..cache.budget import PoolPlan
 from ..cache.groups import Kind
 from ..cache.ram import Ram
 from ..cache.sizes import KVSizes
@@ -58,17 +57,12 @@ class KvEvents:
 
 class Observer:
     def __init__(
-        self,
-        ram: Ram,
-        events: KvEvents,
-        plan: PoolPlan,
-        settings: Settings,
-        trace_path: Path | None,
+        self, ram: Ram, events: KvEvents, settings: Settings, trace_path: Path | None
     ) -> None:
-        frame_bytes, expects_hits = sum(plan.frame_bytes), settings.access_mode == "readwrite"
+        expects_hits = settings.access_mode == "readwrite"
         self._ram, self.events, self.tally = ram, events, metrics.Tally()
-        self.sizes = KVSizes(ram.layout, tuple(n * frame_bytes for n in plan.block_frames))
-        self.gauges = PoolGauges(ram, self.tally, frame_bytes)
+        self.sizes = KVSizes(ram.layout, tuple(n * ram.frame_bytes for n in ram.block_frames))
+        self.gauges = PoolGauges(ram, self.tally)
         self.accounting = Accounting(ram, self.tally, logger.warning if expects_hits else None)
         self.times = StepTimes()
         self._unpriced_tokens, self._unpriced_depths = 0, 0.0

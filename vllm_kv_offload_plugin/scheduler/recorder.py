@@ -27,7 +27,7 @@ class TraceRecorder:
             ) from None
         self._file = os.fdopen(fd, "ab")
         self._path = path
-        self._room = max_bytes - os.fstat(fd).st_size
+        self._bytes_left = max_bytes - os.fstat(fd).st_size
         self._sizes = sizes
         self._epoch_offset = time.time() - now
         self._started_at: dict[Tracked, float] = {}
@@ -55,8 +55,8 @@ class TraceRecorder:
                 chunk_tokens = self._sizes.layout.chunk_tokens
                 for number, row in enumerate(iter(self._rows.get, None)):
                     line = row.line(chunk_tokens, self._secret, None if number else self._sizes)
-                    self._room -= len(line)
-                    if self._room < 0:
+                    self._bytes_left -= len(line)
+                    if self._bytes_left < 0:
                         logger.warning("%s has reached record_trace_max_bytes.", self._path)
                         return
                     self._file.write(line)

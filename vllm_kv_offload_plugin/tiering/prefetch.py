@@ -68,13 +68,11 @@ class Prefetches:
         self,
         tiers: Sequence[TierLink],
         ram: Ram,
-        frame_bytes: int,
         read: Callable[[Owner, Fetch], None],
         patience: Patience,
     ) -> None:
         """`read` starts the transfers into RAM."""
-        self._tiers, self._ram, self._frame_bytes = tiers, ram, frame_bytes
-        self._start_read = read
+        self._tiers, self._ram, self._start_read = tiers, ram, read
         self._prefill_rate, self._least_gain_tokens, self._await_s = patience
         self._layout = ram.layout
         self._all: dict[ReqContext, _Prefetch] = {}
@@ -325,7 +323,7 @@ class Prefetches:
         request, end, size = prefetch.request, prefetch.best_end, self._layout.chunk_tokens
         holdings = [(t, prefetch.holdings[t]) for t in self._tiers if t in prefetch.holdings]
         chunks = range(dense_end, end)
-        stretches = divide(self._ram, self._frame_bytes, holdings, chunks, request.length)
+        stretches = divide(self._ram, holdings, chunks, request.length)
         return Fetch(stretches, prefetch.tiers, request.breakdown, range(hit * size, end * size))
 
     def _credit(self, fetch: Fetch) -> None:

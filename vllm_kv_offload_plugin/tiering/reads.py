@@ -51,11 +51,7 @@ class Fetch(NamedTuple):
 
 
 def divide(
-    ram: Ram,
-    frame_bytes: int,
-    holdings: Sequence[tuple[TierLink, Holdings]],
-    chunks: range,
-    length: int,
+    ram: Ram, holdings: Sequence[tuple[TierLink, Holdings]], chunks: range, length: int
 ) -> list[Stretch]:
     """Attention KV from the first tier that has it, then the windows: one stretch for each job.
 
@@ -64,7 +60,7 @@ def divide(
     layout, start, end, stretches = ram.layout, chunks.start, chunks.stop, []
     dense = [group for group in layout.groups if not group.is_sparse]
     chunk_frames = max(layout.chunk_blocks(g) * ram.block_frames[g.index] for g in layout.groups)
-    by_bytes = max(READ_JOB_BYTES // frame_bytes, 1) // chunk_frames
+    by_bytes = max(READ_JOB_BYTES // ram.frame_bytes, 1) // chunk_frames
     by_count = max((end - start) // _PARALLEL_JOBS, _FEWEST_JOB_CHUNKS)
     job_chunks = max(min(by_bytes, by_count), (end - start) // _MOST_JOBS)
     for tier, held in holdings if dense else ():

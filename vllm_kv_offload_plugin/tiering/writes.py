@@ -1,7 +1,7 @@
 """Sends one tier the blocks that lie ready in the pool, within its budget."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 from ..cache.ram import Ram
@@ -25,10 +25,7 @@ class Written(NamedTuple):
 
 
 class Writer:
-    def __init__(
-        self, tier: TierLink, ram: Ram, events: Events | None, frame_bytes: Sequence[int]
-    ) -> None:
-        """`frame_bytes` are those of each pool. One worker writes for each."""
+    def __init__(self, tier: TierLink, ram: Ram, events: Events | None) -> None:
         self.tier = tier
         self.auditor = None
         if tier.traits.announces and events:
@@ -36,7 +33,6 @@ class Writer:
         daily = tier.traits.write_bytes_per_day
         self._budget = WriteBudget(daily) if daily else None
         self._ram = ram
-        self._frame_bytes = frame_bytes
         self.authors_in_flight: dict[object, bytes] = {}
         """Of each job that may yet put KV in the tier, stuck ones included."""
 
@@ -49,14 +45,14 @@ class Writer:
         on_stuck: OnStuck | None = None,
     ) -> None:
         """Parts without frames are not written. What the tier has of them is marked as used."""
-        ram, budget, pools = self._ram, self._budget, len(self._frame_bytes)
-        size = sum(len(part.frames) for part in parts) * sum(self._frame_bytes)
+        ram, budget, pools = self._ram, self._budget, self._ram.pool_count
+        size = sum(len(part.frames) for part in parts) * ram.frame_bytes
         granted, most_bytes = 0.0, math.inf if size else 0
         if budget and size:
             wanted = size * (1 + _OVERHEAD_SHARE) + pools * _OVERHEAD_BYTES
             end = max(self._chunk(part, part.extent.stop) for part in parts)
             granted = budget.reserve(ram.history.appraise(owner.keys, end), wanted, ram.now)
-            most_bytes = granted / pools if granted < wanted else math.inf
+            most_bytes = granted / pools if granted < wanted else math.inf  # For each pool.
 
         def landed() -> None:
             self.authors_in_flight.pop(landed, None)

@@ -6,9 +6,13 @@ from typing import Any
 
 from ... import commands
 from ...cache.context import ReqContext
+from ...cache.ram import Ram
 from ...commands import Erase, Pin, Unpin
+from ...config import Settings
 from ...errors import UsageError
 from ...tiering.preloads import Preloads
+from ..moving.backups import Backups
+from ..queue.tiers import Tiers
 from ..requests import Tracked
 from .eraser import Eraser
 from .pinner import Pinner
@@ -17,12 +21,14 @@ from .warm_start import WarmStart
 
 class Operator:
     def __init__(
-        self, eraser: Eraser, pinner: Pinner, warm_start: WarmStart, preloads: Preloads
+        self, settings: Settings, ram: Ram, tiers: Tiers, backups: Backups | None, eraser: Eraser
     ) -> None:
-        self._eraser, self._pinner, self._preloads = eraser, pinner, preloads
-        self._renewed = pinner, warm_start
+        self._eraser, self._preloads = eraser, Preloads(ram, tiers.prefetches)
+        self._pinner = Pinner(ram, tiers.links, self._preloads, backups, settings.max_pinned_bytes)
+        warm_start = WarmStart(ram, tiers.links if settings.warm_start else (), self._preloads)
+        self._renewed = self._pinner, warm_start
         self._replies: dict[ReqContext, dict[str, Any] | Pin] = {}
-        self.end_step = eraser.end_step
+        self.arrived, self.end_step = eraser.arrived, eraser.end_step
 
     def obey(self, context: ReqContext) -> ReqContext:
         """First of all for a new request. Returns the context that it goes on with."""
@@ -34,7 +40,7 @@ class Operator:
                 case Erase() as command:
                     reply = {"pins": self._pinner.erase(command.name)} | self._eraser.erase(command)
                 case Pin(name) as reply:
-                    self._pinner.check_room(name, context.prompt_tokens)
+                    self._pinner.check_space(name, context.prompt_tokens)
                     context = replace(context, is_pinned=True)
                 case Unpin(name):
                     self._pinner.release(name)
@@ -45,9 +51,6 @@ class Operator:
             reply = {"error": str(error)}
         self._replies[context] = reply
         return context
-
-    def arrived(self, tracked: Tracked) -> None:
-        self._eraser.arrived(tracked)
 
     def finished(self, tracked: Tracked, stored_chunks: int) -> dict[str, Any]:
         """Returns what its response gets."""

@@ -40,17 +40,16 @@ class Pinner:
         tiers: Sequence[TierLink],
         preloads: Preloads,
         backups: Backups | None,
-        frame_bytes: int,
         most_bytes: int,
     ) -> None:
         self._ram, self._preloads, self._backups = ram, preloads, backups
-        self._frame_bytes, self._most_bytes = frame_bytes, most_bytes
+        self._most_bytes = most_bytes
         self._entries: dict[str, Prefix] = {}
         self._shared = SharedList("pins", tiers, self._merge)
         self._period_s = _RENEWAL_S if tiers and most_bytes else math.inf
         self.due_at = -math.inf if self._period_s < math.inf else math.inf
 
-    def check_room(self, name: str, tokens: int) -> None:
+    def check_space(self, name: str, tokens: int) -> None:
         ram, pins = self._ram, self._ram.pins
         if not self._most_bytes:
             raise UsageError('The server has no room for pins. Set "max_pinned_bytes" for it.')
@@ -58,7 +57,7 @@ class Pinner:
             raise UsageError(f"A prompt of {tokens} tokens is shorter than what can be cached.")
         if len(pins.held.keys() | {name}) > _MOST_PINS:
             raise UsageError(f"There are {_MOST_PINS} pins already. Release one.")
-        size = (pins.frames_for(chunks) + pins.frames_of_all(but=name)) * self._frame_bytes
+        size = (pins.frames_for(chunks) + pins.frames_of_all(but=name)) * ram.frame_bytes
         if size > self._most_bytes:
             raise UsageError(
                 f"With it the pins would take {format_size(size)}, but max_pinned_bytes is "
@@ -68,7 +67,7 @@ class Pinner:
     def pin(self, name: str, tracked: Tracked, stored_chunks: int) -> None:
         """When its request has ended."""
         tokens, keys = tracked.request.num_prompt_tokens, tracked.current_keys()
-        self.check_room(name, tokens)
+        self.check_space(name, tokens)
         if not (chunks := min(stored_chunks, (tokens - 1) // self._ram.layout.chunk_tokens)):
             raise UsageError("The server has not stored that prompt. See its access_mode and log.")
         self._change(name, tracked.context.author, keys.width, bytes(keys.between(0, chunks)))
@@ -92,7 +91,7 @@ class Pinner:
                 {
                     "name": name,
                     "tokens": len(pin.keys) * size,
-                    "bytes": ram.pins.frames_for(len(pin.keys)) * self._frame_bytes,
+                    "bytes": ram.pins.frames_for(len(pin.keys)) * ram.frame_bytes,
                     "ram_tokens": ram.pins.chunks_in_ram(pin.keys) * size,
                     "fits": name in ram.pins.held,
                 }
@@ -129,7 +128,7 @@ class Pinner:
 
     def hold(self) -> None:
         """After a reset too, which has ended all leases."""
-        self._ram.pins.hold(wanted := self._wanted(), self._most_bytes / self._frame_bytes)
+        self._ram.pins.hold(wanted := self._wanted(), self._most_bytes / self._ram.frame_bytes)
         if len(wanted) > len(self._ram.pins.held):
             _warn("Some pins of other engines don't fit in this one's max_pinned_bytes.")
 

@@ -4,15 +4,22 @@ import math
 from collections.abc import Sequence
 
 from ...cache.ram import Ram
+from ...config import Settings
+from ...jobs import JobTable
 from ...logs import ThrottledWarning
 from ...observe.breakdown import Breakdown
-from ...tiering.link import TierLink
-from ...tiering.prefetch import Prefetches
+from ...tiering.link import TierLink, TierTraits
+from ...tiering.prefetch import Patience, Prefetches
 from ...tiering.request import TierRequest
 from ...tiering.returns import Returns
 from ...tiering.tasks import TierOrder
 from ...tiering.writes import Writer
+from ..moving.transfers import Transfers
+from ..observer import Observer
 from ..requests import Tracked
+
+# Of lookup_timeout_s, for a prefill engine's writes. The rest is for reading what has come.
+_AWAITED_SHARE = 0.5
 
 _warn = ThrottledWarning()
 
@@ -20,16 +27,26 @@ _warn = ThrottledWarning()
 class Tiers:
     def __init__(
         self,
-        links: Sequence[TierLink],
-        outbox: list[TierOrder],
+        traits: Sequence[TierTraits],
+        settings: Settings,
         ram: Ram,
-        prefetches: Prefetches,
-        writers: Sequence[Writer],
+        jobs: JobTable,
+        transfers: Transfers,
+        observer: Observer,
     ) -> None:
-        self.links, self._outbox, self._ram = links, outbox, ram
-        self.prefetches = prefetches
-        self._auditors = [writer.auditor for writer in writers if writer.auditor]
-        self._returns = Returns({link.traits.locality for link in links})
+        self._ram, self._outbox = ram, list[TierOrder]()
+        self.links = links = [TierLink(own, jobs, observer.tally, self._outbox) for own in traits]
+        events = observer.events.source
+        self.writers = [Writer(link, ram, events) for link in links if link.traits.writes]
+        self._auditors = [writer.auditor for writer in self.writers if writer.auditor]
+        self._returns = Returns({own.locality for own in traits})
+        patience = Patience(
+            observer.times.prefill_rate if settings.load_or_recompute else None,
+            settings.tier_min_tokens if settings.load_or_recompute else 0,
+            settings.lookup_timeout_s * _AWAITED_SHARE,
+        )
+        readable = [link for link in links if link.traits.reads]
+        self.prefetches = Prefetches(readable, ram, transfers.read, patience)
 
     def start_anew(self, request: TierRequest) -> None:
         self.prefetches.remove(request.context)
