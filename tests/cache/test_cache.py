@@ -38,6 +38,15 @@ def test_lru_equals_a_list_of_single_chunks(requests, capacity):
         check_idle_cache(driver.cache)
 
 
+@given(prompts, st.text("ab", max_size=12))
+def test_keys_are_the_same_whatever_the_tree_knows_of_them(requests, text):
+    driver = Driver(10, history_chunks=20)
+    for earlier in requests:
+        driver.ask(earlier)
+    hashes = list(keys_of(text))
+    assert list(driver.ram.history.keys_of(hashes)) == hashes
+
+
 @every_policy
 @pytest.mark.parametrize("kinds", [*HYBRIDS, (Kind.MAMBA,)])
 @given(prompts, st.integers(8, 40))

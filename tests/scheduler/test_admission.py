@@ -2,6 +2,7 @@
 
 import pytest
 
+from vllm_kv_offload_plugin.cache.forecast.pauses import Pauses
 from vllm_kv_offload_plugin.scheduler.queue import admission
 
 from ..simulation.model import Script
@@ -77,6 +78,16 @@ def test_nobody_is_held_while_a_tier_brings_conversations_back(start, monkeypatc
     )
     monkeypatch.setattr(admission, "_OWN_WAIT", 0.01)
     assert not any(run_agents(world, pause_s=0.5)[1])
+
+
+def test_many_paused_conversations_are_not_priced_anew_for_each_request(start, mocker):
+    world = engine(start)
+    for seed in range(100):
+        world.serve(Script(text(17, seed), 1))
+    priced = mocker.spy(Pauses, "outlook")
+    for seed in range(100, 130):
+        world.serve(Script(text(17, seed), 1))
+    assert 0 < priced.call_count <= 10
 
 
 def test_urgent_request_is_never_held_for_less_urgent_ones(start):

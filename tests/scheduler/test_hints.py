@@ -82,6 +82,19 @@ def test_conversation_is_back_in_ram_shortly_before_it_is_due(start, hint):
     assert hits_by_tier(world, ask(41, "due")) == {"0:primary": 40}
 
 
+def test_conversation_is_fetched_in_time_while_others_only_decode(start):
+    world = small_ram(start, tiers=[{}])
+    world.serve(ask(41, "due"), returns_in_s=100)
+    for seed in range(4):
+        world.serve(ask(41, seed))
+    decoding = world.submit("long", ask(9, output_tokens=60), max_offload_tokens=0)
+    world.run_until(lambda: decoding.num_output_tokens > 10)
+    world.tier_calls.clear()
+    world.timeline.pass_time(80)
+    world.run_until(lambda: decoding.num_output_tokens > 40)
+    assert "read" in [name for name, _ in world.tier_calls]
+
+
 @pytest.mark.parametrize("obstacle", ["overdue", "reset", "forbidden", "too many"])
 def test_nothing_is_fetched_early_when(start, monkeypatch, obstacle):
     monkeypatch.setattr(returns, "_MOST_CHUNKS", 4 if obstacle == "too many" else 5)

@@ -2,6 +2,8 @@
 
 import pytest
 
+from vllm_kv_offload_plugin.storage.format.pack import Pack
+
 from ..simulation.copies import NEVER
 from ..simulation.model import Script
 from ..simulation.scripts import ask, next_turn, text
@@ -36,6 +38,13 @@ def test_answer_follows_and_a_next_turn_copies_only_what_is_new(start, prefix_ca
     in_ram = world.halves[0]._ram.capacity_chunks
     assert world.moved_blocks["store"] - stored <= in_ram + 4 + 3  # Four new, and a pack's rest.
     assert from_tiers(world, next_turn(first, 30)) == 128
+
+
+def test_small_engine_writes_no_pack_that_is_mostly_overhead(start, mocker):
+    world = small_ram(start, host_tokens=128, device_blocks=50, pack_chunks=64)
+    heads = mocker.spy(Pack, "head")
+    world.serve(ask(145))
+    assert min(call.args[0].chunks for call in heads.call_args_list) >= 2
 
 
 def test_hit_goes_on_from_the_devices_own(start):

@@ -30,7 +30,7 @@ def check_step(world):
             assert unspilled == sum(each.chunks for each in spilling._unspilled)
             others = sum(each.other_chunks for each in spilling._unspilled)
             assert spilling.chunks == pytest.approx(unspilled + others, abs=1e-6)
-        assert cache.pool.size * half._observer.gauges._frame_bytes <= settings.cpu_bytes_to_use
+        assert cache.pool.size * half._ram.frame_bytes <= settings.cpu_bytes_to_use
         is_filling = any(slots._use is not Use.TAIL for slots in cache.outside)
         assert half.is_busy or not is_filling, "a slot is being filled by no job"
         live = {i for i, r in world.scheduler.requests.items() if not r.is_finished()}

@@ -73,7 +73,7 @@ class Ram:
         return self._cache.pool.free_count
 
     def step(self, depth_cost: float = 0.0) -> None:
-        """Upkeep, once in each of the engine's steps.
+        """Upkeep, in each step that is planned.
 
         Each token before it adds `depth_cost` to the time that a token takes to compute.
         """

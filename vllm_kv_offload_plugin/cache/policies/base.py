@@ -76,4 +76,4 @@ class Policy(ABC):
         """`run` has left the history."""
 
     def step(self, now: float) -> None:  # noqa: B027
-        """Called once in each engine step, for a millisecond of upkeep."""
+        """For a millisecond of upkeep, in each step but most of those that only decode."""
