@@ -247,3 +247,12 @@ def test_it_follows_a_change_of_traffic_within_minutes():
     first, *later = (ours / theirs for ours, theirs in zip(hazard, lru, strict=True))
     assert first >= 0.65, "it takes 16 requests to notice"
     assert min(later) >= 0.9
+
+
+def test_wave_of_new_conversations_like_the_old_costs_nothing_that_was_learned(mocker):
+    driver, forgotten = Driver(300, policy="hazard"), mocker.spy(SurvivalModel, "start_anew")
+    for wave in range(4):
+        for turn in range(5):
+            for chat in range(24):
+                driver.ask(chunks((wave, chat), 10 + 4 * turn))
+    forgotten.assert_not_called()
