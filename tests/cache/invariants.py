@@ -66,7 +66,7 @@ def check_idle_cache(cache):
     """No request is left, and no copy."""
     check_cache(cache)
     assert cache.outside == {slots for tail in cache.tails.ready.values() for slots in tail}
-    assert not (cache.leases or cache.sighted or cache.pool._holders)
+    assert not (cache.leases or cache._sighted or cache.pool._holders)
     assert not cache.pool._holds.any()
     index = cache.index
     assert (

@@ -83,7 +83,7 @@ def test_conversation_is_back_in_ram_shortly_before_it_is_due(start, hint):
 
 
 def test_conversation_is_fetched_in_time_while_others_only_decode(start):
-    world = small_ram(start, tiers=[{}])
+    world = small_ram(start, tiers=[{}], allow_explain=True)
     world.serve(ask(41, "due"), returns_in_s=100)
     for seed in range(4):
         world.serve(ask(41, seed))
@@ -93,6 +93,8 @@ def test_conversation_is_fetched_in_time_while_others_only_decode(start):
     world.timeline.pass_time(80)
     world.run_until(lambda: decoding.num_output_tokens > 40)
     assert "read" in [name for name, _ in world.tier_calls]
+    world.drain()
+    assert hits_by_tier(world, ask(41, "due")) == {"0:primary": 40}
 
 
 @pytest.mark.parametrize("obstacle", ["overdue", "reset", "forbidden", "too many"])

@@ -45,6 +45,7 @@ def test_small_engine_writes_no_pack_that_is_mostly_overhead(start, mocker):
     heads = mocker.spy(Pack, "head")
     world.serve(ask(145))
     assert min(call.args[0].chunks for call in heads.call_args_list) >= 2
+    assert from_tiers(world, ask(145)) == 144
 
 
 def test_hit_goes_on_from_the_devices_own(start):

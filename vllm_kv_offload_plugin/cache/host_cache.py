@@ -143,7 +143,7 @@ class HostCache:
         self.capacity_chunks = longest_request(layout, block_frames, self.pool.total)
         self._quotas = quotas or {}
         self.leases: dict[Hashable, Lease] = {}
-        self.sighted: set[ReqContext] = set()
+        self._sighted: set[ReqContext] = set()
         self._create_policy = create_policy
         self.store_threshold = store_threshold
         self._counted_sightings = 2
@@ -204,7 +204,7 @@ class HostCache:
         self.now = now
         self.tails.drop()
         self.pool.free_all_but(slots.frames for slots in self.outside)
-        self.sighted.clear()
+        self._sighted.clear()
 
     def is_current(self, lease: Lease) -> bool:
         return lease.index is self.index
@@ -265,7 +265,7 @@ class HostCache:
     def seen_by(self, requests: int, keys: Keys, context: ReqContext) -> int:
         self._counted_sightings = max(self._counted_sightings, requests)
         tip, known = self.index.find(keys)
-        earlier = requests - (context not in self.sighted)
+        earlier = requests - (context not in self._sighted)
         if earlier <= 0:
             return len(keys)
         return min(known, max((r.end for r in tip.path() if r.sightings >= earlier), default=0))
@@ -276,6 +276,13 @@ class HostCache:
         while last.parent is not None and not last.sightings:
             last = last.parent
         return last, min(known, last.end)
+
+    def fork(self, keys: Keys, context: ReqContext) -> int:
+        """Where a new request parts from earlier ones, or 0."""
+        if context in self._sighted:
+            return 0
+        last, known = self.last_seen(keys)
+        return known if last.goes_on_from(known) else 0
 
     def sight(self, keys: Keys, context: ReqContext, admitted: int) -> Sighting:
         """Lease all of `keys`, and count the request once, however often it is resumed.
@@ -289,18 +296,14 @@ class HostCache:
             if admitted < lease.sighting.admitted:
                 lease.sighting = lease.sighting._replace(admitted=admitted)
             return lease.sighting
-        fork = 0
-        if context not in self.sighted:
-            last, known = self.last_seen(keys)
-            fork = known if last.goes_on_from(known) else 0
-            if self.is_hybrid:
-                self.rewrites.observe(last, known)
-        sighting = Sighting(fork, min(admitted, self.capacity_chunks))
+        sighting = Sighting(self.fork(keys, context), min(admitted, self.capacity_chunks))
+        if self.is_hybrid and context not in self._sighted:
+            self.rewrites.observe(*self.last_seen(keys))
         lease = self.lease(keys, len(keys), context)
         lease.sighting, lease.is_running, path = sighting, True, lease.tip.path()
         self.index.set_running(path, True)
-        if context not in self.sighted:
-            self.sighted.add(context)
+        if context not in self._sighted:
+            self._sighted.add(context)
             self.index.policy.observe(path, context, self.now)
             for run in path:
                 run.sightings += 1
@@ -322,7 +325,7 @@ class HostCache:
             lease.set_idle(False)
             self.index.policy.answered(lease.tip.path(), self.now)
         self.pause(context)
-        self.sighted.discard(context)
+        self._sighted.discard(context)
 
     def release(self, lease: Lease) -> None:
         lease.holders -= 1

@@ -110,10 +110,8 @@ class History:
         points = {next_turn, *spaced_points(layout, cache.block_frames, hit, end, spare)}
         if spare > 0 or keeps_end:
             points.add(end)
-        last, known = cache.last_seen(keys)
-        is_fork = context not in cache.sighted and last.goes_on_from(known)
-        if is_fork and (spare > 0 or not rewrites.is_usual(last, known)):
-            points.add(known)
+        if spare > 0 or not rewrites.is_usual(*cache.last_seen(keys)):
+            points.add(cache.fork(keys, context))
         return points - {0}
 
 

@@ -19,7 +19,7 @@ class Rewrites:
         self._margins = np.zeros(_REMEMBERED, np.int64)
         """For each turn, the fewest tokens before the last prompt's end that were a safe point."""
         self._turns = _PRIOR_TURNS
-        self._sorted, self._largest = self._margins[:_PRIOR_TURNS], 0
+        self._sorted = self._margins[:_PRIOR_TURNS]
 
     def observe(self, last: Run, known: int) -> None:
         """A new request shares `known` chunks with earlier ones, the last of them in `last`."""
@@ -28,13 +28,12 @@ class Rewrites:
             # An end that the history has forgotten may have been kept.
             self._margins[self._turns % _REMEMBERED] = margin * last.goes_on_from(known)
             self._turns += 1
-            if margin or self._largest:
+            if margin or self._sorted[-1]:
                 self._sorted = np.sort(self._margins[: self._turns])
-                self._largest = int(self._sorted[-1])
 
     def best_point(self, prompt_tokens: int) -> int:
         """The chunk boundary from which the next turn can expect to load the most."""
-        if not self._largest:
+        if not self._sorted[-1]:
             return prompt_tokens // self._size
         points = (prompt_tokens - self._sorted) // self._size
         served_turns = np.arange(1, len(points) + 1)

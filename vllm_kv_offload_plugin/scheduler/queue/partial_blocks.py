@@ -25,12 +25,14 @@ class PartialBlocks:
         """
         loading = [each.request for each in self.started if each.phase is Phase.LOADING]
         lacking = [r.num_tokens - r.num_computed_tokens for r in loading if not _is_running(r)]
+        if not lacking:
+            return True
         needed = sum(
             _SPARE_BLOCKS + (0 if group.is_sparse else tokens // group.block_tokens)
             for tokens in (tracked.length, *lacking)
             for group in self._model.layout.groups
         )
-        return not lacking or needed <= self._device.block_pool.get_num_free_blocks()
+        return needed <= self._device.block_pool.get_num_free_blocks()
 
     def must_wait(self, tracked: Tracked, hit: int) -> bool:
         """Whether another request is about to fill the block that follows the device's `hit`.
