@@ -8,6 +8,7 @@ from .mutants import MUTANTS, catching_seed
 from .probes import RARE_PATHS
 from .regressions import REGRESSIONS
 from .run import run_seed
+from .set_order import sets_ordered
 
 # The last few reach paths that only one seed in several hundred does.
 CI_SEEDS = [*range(700), 712, 760]
@@ -24,7 +25,10 @@ def run(seed):
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", REGRESSIONS)
 def test_seed_that_once_failed(seed):
-    assert run(seed) == run(seed), "a seed must fix the whole run"
+    with sets_ordered(oldest_first=True):
+        reached = run(seed)
+    with sets_ordered(oldest_first=False):
+        assert run(seed) == reached, "a seed must fix the whole run"
 
 
 @pytest.mark.slow

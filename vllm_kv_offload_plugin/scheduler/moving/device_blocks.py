@@ -88,7 +88,7 @@ class DeviceBlocks:
         self._limit = int(pool.num_gpu_blocks * _MOST_PINNED)
         self._pinned: dict[Source, None] = {}
         self._pinned_blocks = 0
-        self._unmoved: set[Source] = set()
+        self._unmoved: dict[Source, None] = {}
 
     @staticmethod
     def can_order(pool: BlockPool) -> bool:
@@ -132,7 +132,7 @@ class DeviceBlocks:
         self._pool.unpin_blocks(reversed(source.blocks), self._log)
         source.unmoved = [b for b in source.blocks if b.ref_cnt and b.block_hash is None]
         if source.unmoved:
-            self._unmoved.add(source)
+            self._unmoved[source] = None
 
     def _forget_pin(self, source: Source) -> None:
         del self._pinned[source]
@@ -140,16 +140,14 @@ class DeviceBlocks:
 
     def postpone_reuse(self) -> None:
         """vLLM hands out freed blocks that have no hash first. Move watched ones to the back."""
-        if not self._unmoved:
-            return
-        for source in sorted(self._unmoved, key=lambda source: source.blocks[0].block_id):
+        for source in list(self._unmoved):
             freed = self._free_and_intact(source, source.unmoved)
             self._pool.touch(freed)
             self._pool.unpin_blocks(reversed(freed), self._log)
             source.moved += freed
             source.unmoved = [block for block in source.unmoved if block.ref_cnt]
             if not source.unmoved:
-                self._unmoved.remove(source)
+                del self._unmoved[source]
 
     def _free_and_intact(self, source: Source, blocks: Sequence[Block]) -> list[Block]:
         since, reused_at = source.watched_since, self._log.reused_at
@@ -171,7 +169,7 @@ class DeviceBlocks:
             self._forget_pin(source)
             self._pool.free_blocks(reversed(source.blocks))
             return
-        self._unmoved.discard(source)
+        self._unmoved.pop(source, None)
         # Back to the front, or cached blocks would be evicted before these empty ones.
         moved = [b for b in self._free_and_intact(source, source.moved) if b.block_hash is None]
         self._pool.touch(moved)
