@@ -3,6 +3,7 @@
 import argparse
 import random
 import tempfile
+import time
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any
 from torch_cpu_platform.tiny_models import write_models
 
 from tests.engine.harness import Engine, engine, prompt, transfer_config
-from vllm_kv_offload_plugin import cli
+from vllm_kv_offload_plugin import KVOffloadConnector, cli
 from vllm_kv_offload_plugin.cli.plan import DEFAULT_STEP_TOKENS
 from vllm_kv_offload_plugin.planner.trace import Trace, read_trace
 
@@ -38,7 +39,13 @@ def _replay(running: Engine, trace: Trace, waiting: int) -> float:
     switch_attention_off()
     block_of, core = cache(partial(prompt, BLOCK_TOKENS)), running.llm.llm_engine
     sampling, cached = SamplingParams(max_tokens=1, detokenize=False), 0
+    # The policy learns from pauses. By the real clock they would be this CPU's time for the misses.
+    now, first_s = time.monotonic(), trace.requests[0].seconds
+    started, connector = now, core.engine_core.engine_core.scheduler.connector
+    if isinstance(connector, KVOffloadConnector):
+        connector._scheduler._clock = lambda: now
     for number, request in enumerate(trace.requests, 1):
+        now = started + request.seconds - first_s
         tokens = [token for block in request.blocks for token in block_of(block)] + [3]
         core.add_request(str(number), {"prompt_token_ids": tokens}, sampling)
         while core.get_num_unfinished_requests() > waiting * (number < len(trace.requests)):
