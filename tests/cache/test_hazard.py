@@ -142,10 +142,10 @@ def test_one_step_values_only_some_of_many_outdated_candidates(mocker):
     driver = Driver(3000, policy="hazard")
     for number in range(3000):
         driver.ask([number], after_s=0.001)
-    values = mocker.spy(SurvivalModel, "values")
+    values = mocker.spy(SurvivalModel, "value")
     driver.ask(chunks("evicts many", 50), after_s=7200, priority=8)
     assert driver.peek(chunks("evicts many", 50)) == 50
-    assert 0 < sum(len(call.args[2]) for call in values.call_args_list) < 1000
+    assert 0 < values.call_count < 1000
 
 
 @pytest.mark.parametrize("kind", [Kind.SLIDING_WINDOW, Kind.MAMBA])

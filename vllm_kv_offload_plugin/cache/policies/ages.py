@@ -1,5 +1,8 @@
 """The buckets of age that the hazard policy works in, and the sums over a hazard for each."""
 
+from collections.abc import Iterable, Sequence
+from math import expm1
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -11,7 +14,7 @@ _FIRST_BUCKET_S = 1 / 16
 EDGES = np.concatenate([[0], _FIRST_BUCKET_S * 2 ** (np.arange(BUCKETS) / 2)])
 WIDTHS = np.diff(EDGES)
 # Requests come in bursts, and even the shortest stay takes room from the rest of its burst.
-_COSTS = np.concatenate([[1.0], WIDTHS[1:]])
+_COSTS = [1.0, *WIDTHS[1:].tolist()]
 # Before any evidence a spell is worth less the older it is, as in LRU.
 PRIOR_HAZARD = 0.05 * np.minimum(WIDTHS, 1)
 _EVENTS_AGAINST_PRIOR = 4
@@ -43,15 +46,24 @@ def fit_hazards(events: Floats, exposure: Floats) -> Floats:
     return hazards
 
 
-def hits_per_second(hazards: Floats, buckets: NDArray[np.intp]) -> Floats:
-    """From each of `buckets` on: the best of all plans of the form "keep it until bucket k ends".
+def best_plan(hazards: Sequence[float], bucket: int) -> tuple[float, int]:
+    """Of all plans "keep it until bucket k ends": the most hits a second, and that k.
 
     Looking ahead matters: a turn that has just arrived won't come back in the next seconds.
+    Until bucket k ends, what is left of the plan earns at least as much.
     """
-    ahead = np.arange(BUCKETS) >= buckets[:, None]
-    chances = -np.expm1(-hazards) * ahead
-    hazards_ahead = hazards * ahead
-    hits = chances * np.exp(hazards_ahead - hazards_ahead.cumsum(axis=1))
-    seconds = (hits * _COSTS / hazards).cumsum(axis=1)
-    rates: Floats = (hits.cumsum(axis=1) / np.maximum(seconds, 1e-300)).max(axis=1)
-    return rates
+    best, last, waiting, hits, seconds = 0.0, bucket, 1.0, 0.0, 0.0
+    for k in range(bucket, BUCKETS):
+        returning = -waiting * expm1(-hazards[k])
+        waiting -= returning
+        hits += returning
+        seconds += returning * _COSTS[k] / hazards[k]
+        if hits > best * seconds:
+            best, last = hits / seconds, k
+    return best, last
+
+
+def hits_per_second(hazards: Floats, buckets: Iterable[int]) -> Floats:
+    """By the best plan from each of `buckets` on."""
+    listed = hazards.tolist()
+    return np.array([best_plan(listed, bucket)[0] for bucket in buckets])

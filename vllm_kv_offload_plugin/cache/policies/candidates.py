@@ -1,172 +1,164 @@
-"""The hazard policy's candidates, in arrays, so that they are valued many at a time."""
+"""Finds the least valuable of the hazard policy's candidates, whose values change with age.
+
+Each has a floor: its value when it was last asked, for as long as the model says that it won't
+fall. So most need no attention as they age. Only the one with the lowest floor is asked again.
+"""
 
 import heapq
 from collections.abc import Sequence
 
 import numpy as np
+from msgspec import Struct
 
 from ..prefixes.tree import Run
-from .survival import FEATURES, SurvivalModel
+from .survival import SurvivalModel
 
-# After a refit all values are out of date. A step renews this many, or values as many new ones.
-_RENEWED_AT_ONCE = 512
-_VALUED_SINGLY = 2
+# After a refit all floors are out of date. A step renews this many, or values as many new ones.
+_RENEWED_AT_ONCE = 192
 # One pass over all candidates finds this many of the lowest.
 _SHORTLISTED = 128
-_COLUMNS = np.dtype(
-    [("traits", np.void, 1 + FEATURES), ("opened_at", float), ("pace", float), ("weight", float)]
-)
+_FLOOR, _OPENED_AT, _VALID_UNTIL, _ACCOUNT = range(4)
 _NONE_LISTED = (-np.inf, -np.inf)
+
+
+class _Candidate(Struct, gc=False, eq=False):
+    run: Run
+    traits: bytes
+    opened_at: float
+    pace: float
+    weight: float
+    row: int = -1
+    floor: float = 0.0
 
 
 class Candidates:
     def __init__(self, model: SurvivalModel) -> None:
         self._model = model
-        self._runs: dict[int, Run] = {}  # By row. The garbage collector would visit a list.
-        self._rows: dict[Run, int] = {}
-        self._spells = np.zeros(64, _COLUMNS)
-        self._values = np.zeros(64)
-        self._valid_until = np.zeros(64)
-        self._accounts = np.zeros(64, np.intp)
-        self._unvalued: dict[Run, tuple[bytes, float, float, float]] = {}
-        """Their rows are yet to be written. Many are discarded first, at almost no cost."""
+        self._all: dict[Run, _Candidate] = {}
+        self._unvalued: dict[Run, _Candidate] = {}
+        """They have no row yet. Many are discarded first, at almost no cost."""
+        self._rows: dict[int, _Candidate] = {}  # The garbage collector would visit a list.
+        self._table = np.zeros((4, 64))
+        """What a search needs of each row."""
         self._next_change = np.inf
-        self._may_renew = True
+        self._renewals_left = _RENEWED_AT_ONCE
         self._shortlist: list[tuple[float, float, int]] = []
-        """A heap of (value, opened at, row), of all up to the ceiling. Some are stale."""
+        """A heap of (floor, opened at, row), of all up to the ceiling. Some are stale."""
         self._ceiling = _NONE_LISTED
         self._left_out: set[int] = set()
         """Accounts whose candidates may be missing from the shortlist, as they weren't wanted."""
 
     def __len__(self) -> int:
-        return len(self._runs)
+        return len(self._all)
 
     def put(self, run: Run, traits: bytes, opened_at: float, pace: float, weight: float) -> None:
-        self._runs[self._rows.setdefault(run, len(self._runs))] = run
-        self._unvalued[run] = traits, opened_at, pace, weight
-
-    def _write_rows(self) -> list[int]:
-        """Returns the rows of the candidates that are new."""
-        while len(self._runs) > len(self._values):
-            self._spells, self._values, self._valid_until, self._accounts = (
-                np.concatenate([column, column]) for column in self._columns()
-            )
-        rows = []
-        for run, spell in self._unvalued.items():
-            rows.append(row := self._rows[run])
-            self._spells[row], self._accounts[row] = spell, run.account
-        self._unvalued.clear()
-        return rows
-
-    def _columns(self) -> list[np.ndarray]:
-        return [self._spells, self._values, self._valid_until, self._accounts]
+        self.discard(run)
+        self._all[run] = self._unvalued[run] = _Candidate(run, traits, opened_at, pace, weight)
 
     def discard(self, run: Run) -> None:
-        row = self._rows.pop(run, None)
-        if row is None:
+        gone = self._all.pop(run, None)
+        if gone is None or self._unvalued.pop(run, None):
             return
-        self._unvalued.pop(run, None)
-        end, last = self._runs.popitem()
-        if last is run:
-            return
-        self._runs[row], self._rows[last] = last, row
-        if last not in self._unvalued:
-            for column in self._columns():
-                column[row] = column[end]
-            self._offer(row)
+        end, last = self._rows.popitem()
+        if last is not gone:
+            self._rows[gone.row], last.row = last, gone.row
+            self._table[:, gone.row] = self._table[:, end]
+            self._offer(last)
 
     def begin_step(self, now: float, is_model_new: bool) -> None:
-        self._may_renew = True
+        self._renewals_left = _RENEWED_AT_ONCE
         if is_model_new:
-            self._valid_until[:] = self._next_change = -np.inf
+            self._table[_VALID_UNTIL] = self._next_change = -np.inf
         elif len(self._unvalued) >= _RENEWED_AT_ONCE:
-            self._renew(now)  # Or they would all be valued at the first eviction.
+            self._value_new(now)  # Or they would all be valued at the first eviction.
 
-    def _is_due(self, now: float) -> bool:
-        return self._may_renew and now >= self._next_change
+    def _value_new(self, now: float) -> None:
+        while len(self._all) > self._table.shape[1]:
+            self._table = np.hstack([self._table, self._table])
+        for new in self._unvalued.values():
+            new.row = len(self._rows)
+            self._rows[new.row] = new
+            self._table[_OPENED_AT, new.row] = new.opened_at
+            self._table[_ACCOUNT, new.row] = new.run.account
+            self._set_floor(new, *self._value(new, now))
+        self._unvalued.clear()
 
     def _renew(self, now: float) -> None:
-        """Value the new candidates, and some of those whose bucket or model has changed."""
-        rows = self._write_rows()
-        valid_until = self._valid_until[: len(self._runs)]
-        if is_due := self._is_due(now):
-            self._may_renew = False
-            rows += np.flatnonzero(valid_until <= now)[:_RENEWED_AT_ONCE].tolist()
-        if len(rows) > _VALUED_SINGLY:
-            self._value_together(np.array(rows), now)
-        else:
-            for row in rows:
-                self._value_singly(row, now)
-        if is_due:
-            self._next_change = valid_until.min(initial=np.inf)
+        """Some of the floors that their age or a new model has outdated."""
+        valid_until = self._table[_VALID_UNTIL, : len(self._rows)]
+        due = np.flatnonzero(valid_until <= now)[: self._renewals_left].tolist()
+        self._renewals_left -= len(due)
+        for candidate in map(self._rows.__getitem__, due):
+            self._set_floor(candidate, *self._value(candidate, now))
+        self._next_change = float(valid_until.min(initial=np.inf))
 
-    def _value_together(self, rows: np.ndarray, now: float) -> None:
-        spells = self._spells[rows]
-        opened_at, pace = spells["opened_at"], spells["pace"]
-        traits = spells["traits"][:, None].view(np.int8)
-        values, until_age = self._model.values(traits, (now - opened_at) * pace)
-        values = self._values[rows] = values * spells["weight"]
-        valid_until = self._valid_until[rows] = opened_at + until_age / pace
-        self._next_change = min(self._next_change, valid_until.min())
-        for row in rows[values <= self._ceiling[0]].tolist():
-            self._offer(row)
+    def _value(self, candidate: _Candidate, now: float) -> tuple[float, float]:
+        opened_at, pace = candidate.opened_at, candidate.pace
+        value, until_age = self._model.value(candidate.traits, (now - opened_at) * pace)
+        return value * candidate.weight, opened_at + until_age / pace
 
-    def _value_singly(self, row: int, now: float) -> None:
-        traits, opened_at, pace, weight = self._spells[row].item()
-        value, until_age = self._model.value(traits, (now - opened_at) * pace)
-        valid_until = self._valid_until[row] = opened_at + until_age / pace
-        self._values[row] = value * weight
+    def _set_floor(self, candidate: _Candidate, floor: float, valid_until: float) -> None:
+        candidate.floor = self._table[_FLOOR, candidate.row] = floor
+        self._table[_VALID_UNTIL, candidate.row] = valid_until
         self._next_change = min(self._next_change, valid_until)
-        self._offer(row)
+        self._offer(candidate)
 
     def lowest(self, accounts: Sequence[int], now: float) -> tuple[Run, float] | None:
         """The oldest of the least valuable, among those of `accounts`."""
-        if self._unvalued or self._is_due(now):
+        if self._unvalued:
+            self._value_new(now)
+        if self._renewals_left and now >= self._next_change:
             self._renew(now)
         if self._left_out and (wanted_again := self._left_out.intersection(accounts)):
             self._take_back(wanted_again)
+        while first := self._first(accounts):
+            value, valid_until = self._value(first, now)
+            if value <= first.floor or not self._renewals_left:
+                return first.run, value
+            self._renewals_left -= 1
+            self._set_floor(first, value, valid_until)
+        return None
+
+    def _first(self, accounts: Sequence[int]) -> _Candidate | None:
         while self._shortlist or self._list_lowest(accounts):
-            value, opened_at, row = self._shortlist[0]
-            if row < len(self._runs) and self._standing(row) == (value, opened_at):
-                if (account := self._accounts.item(row)) in accounts:
-                    return self._runs[row], value
+            floor, opened_at, row = self._shortlist[0]
+            first = self._rows.get(row)
+            if first and first.floor == floor and first.opened_at == opened_at:
+                if (account := int(self._table.item(_ACCOUNT, row))) in accounts:
+                    return first
                 self._left_out.add(account)
             heapq.heappop(self._shortlist)
         return None
 
     def _take_back(self, accounts: set[int]) -> None:
         self._left_out -= accounts
-        rows = np.flatnonzero(self._values[: len(self._runs)] <= self._ceiling[0])
-        rows = rows[np.isin(self._accounts[rows], list(accounts))]
+        rows = np.flatnonzero(self._table[_FLOOR, : len(self._rows)] <= self._ceiling[0])
+        rows = rows[np.isin(self._table[_ACCOUNT, rows], list(accounts))]
         if len(rows) > _SHORTLISTED:
             self._shortlist, self._ceiling = [], _NONE_LISTED
         else:
             for row in rows.tolist():
-                self._offer(row)
+                self._offer(self._rows[row])
 
-    def _standing(self, row: int) -> tuple[float, float]:
-        return self._values.item(row), self._spells["opened_at"].item(row)
-
-    def _offer(self, row: int) -> None:
-        if self._values.item(row) > self._ceiling[0]:
+    def _offer(self, candidate: _Candidate) -> None:
+        if (standing := (candidate.floor, candidate.opened_at)) > self._ceiling:
             return
         if len(self._shortlist) > 4 * _SHORTLISTED:
             self._shortlist, self._ceiling = [], _NONE_LISTED
-        elif (standing := self._standing(row)) <= self._ceiling:
-            heapq.heappush(self._shortlist, (*standing, row))
+        else:
+            heapq.heappush(self._shortlist, (*standing, candidate.row))
 
     def _list_lowest(self, accounts: Sequence[int]) -> bool:
         """Returns whether there are any."""
-        owners, rows = self._accounts[: len(self._runs)], np.arange(len(self._runs))
+        floors, opened_at, _, owners = self._table[:, : len(self._rows)]
+        rows, owners = np.arange(len(owners)), owners.astype(np.intp)
         self._left_out = set(np.bincount(owners).nonzero()[0].tolist()).difference(accounts)
         if self._left_out:
             rows = rows[np.isin(owners, accounts)]
         if len(rows) > _SHORTLISTED:
-            values = self._values[rows]
-            rows = rows[values <= np.partition(values, _SHORTLISTED)[_SHORTLISTED]]
-        values, opened_at = self._values[rows], self._spells["opened_at"][rows]
-        order = np.lexsort((opened_at, values))[:_SHORTLISTED]
-        columns = (column[order].tolist() for column in (values, opened_at, rows))
+            rows = rows[floors[rows] <= np.partition(floors[rows], _SHORTLISTED)[_SHORTLISTED]]
+        rows = rows[np.lexsort((opened_at[rows], floors[rows]))[:_SHORTLISTED]]
+        columns = floors[rows].tolist(), opened_at[rows].tolist(), rows.tolist()
         self._shortlist = list(zip(*columns, strict=True))
         self._ceiling = self._shortlist[-1][:2] if self._shortlist else _NONE_LISTED
         return bool(self._shortlist)

@@ -5,7 +5,6 @@ in a large RAM, where following each small difference loses to LRU about as ofte
 """
 
 import numpy as np
-from numpy.typing import NDArray
 
 from .ages import BUCKETS, Floats, exposure_of, fit_hazards, hits_per_second
 
@@ -18,14 +17,16 @@ class Overdue:
     def __init__(self, ages: Floats, reused: Floats) -> None:
         """From conversations' spells, open ones included."""
         events, exposure = exposure_of(ages, reused)
-        first = 1 + np.searchsorted(events.cumsum(), _SHARE_OF_RETURNS_IN_TIME * events.sum())
-        buckets = np.arange(BUCKETS)
-        self._doubt = np.where(buckets < first, 1.0, _DOUBT)
-        self._usual = hits_per_second(fit_hazards(events, exposure), buckets)
-        self._usual[first:] = np.minimum.accumulate(self._usual[first:])
+        in_time = _SHARE_OF_RETURNS_IN_TIME * events.sum()
+        self._first = 1 + int(np.searchsorted(events.cumsum(), in_time))
+        usual = hits_per_second(fit_hazards(events, exposure), range(self._first, BUCKETS))
+        self._usual: list[float] = np.minimum.accumulate(usual).tolist()
 
-    def evened(self, values: Floats, buckets: NDArray[np.intp]) -> Floats:
-        """Most overdue spells get the usual value of their age, which never rises with it."""
-        doubt = self._doubt[buckets]
-        evened: Floats = self._usual[buckets].clip(values / doubt, values * doubt)
-        return evened
+    def evened(self, value: float, bucket: int, last: int) -> tuple[float, int]:
+        """Most overdue spells get the usual value of their age, which never rises with it.
+
+        Takes and returns a value in `bucket`, and the `last` bucket in which it is no lower.
+        """
+        if bucket < self._first:
+            return value, min(last, self._first - 1)
+        return min(max(self._usual[bucket - self._first], value / _DOUBT), value * _DOUBT), bucket

@@ -8,20 +8,13 @@ A spell lasts from one use of a stretch to the next. Its hazard in age bucket k 
 from bisect import bisect_right
 from collections.abc import Iterator
 from enum import IntEnum
+from functools import reduce
+from operator import mul
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .ages import (
-    BUCKETS,
-    EDGES,
-    PRIOR_HAZARD,
-    WIDTHS,
-    Floats,
-    bucket_of,
-    fit_hazards,
-    hits_per_second,
-)
+from .ages import BUCKETS, EDGES, PRIOR_HAZARD, WIDTHS, Floats, best_plan, bucket_of, fit_hazards
 from .overdue import Overdue
 
 
@@ -46,7 +39,7 @@ DUE_AT_S = 76.0
 _BAND_BUCKETS = 4
 _BANDS = BUCKETS // _BAND_BUCKETS
 _BAND_OF = np.arange(BUCKETS) // _BAND_BUCKETS
-_INNER_EDGES = EDGES[1:-1].tolist()
+_BUCKET_ENDS = [*EDGES[1:-1].tolist(), np.inf]
 # Before any evidence, a hint mostly comes true within a factor of 1.7 of its time.
 _PRIOR_OF_EXPECTED = np.where(
     abs(np.log2(EDGES[1:] / DUE_AT_S) - 0.25) < 0.75, 0.5, PRIOR_HAZARD / 5
@@ -100,24 +93,20 @@ class SurvivalModel:
             self._closed_at[row], self._reused[row] = now, reused_share
 
     def value(self, traits: bytes, age: float) -> tuple[float, float]:
-        """Like `values`, for one spell. It costs as much as thirty there, so it is remembered."""
-        key = (traits, bisect_right(_INNER_EDGES, age))
+        """Expected hits for each second in the cache, and the age until which they are no fewer."""
+        key = (traits, bisect_right(_BUCKET_ENDS, age))
         if (known := self._known_values.get(key)) is None:
-            values, until = self.values(np.array([list(traits)], np.int8), np.array([age]))
-            known = self._known_values[key] = float(values[0]), float(until[0])
+            known = self._known_values[key] = self._value_in(*key)
         return known
 
-    def values(self, traits: NDArray[np.int8], ages: Floats) -> tuple[Floats, Floats]:
-        """Expected hits for each second in the cache, and the age until which that holds."""
-        kinds, buckets = traits[:, 0], bucket_of(ages)
-        factors = self._factor[kinds[:, None], np.arange(FEATURES), traits[:, 1:]].prod(axis=1)
-        values = hits_per_second(self._base[kinds] * factors[:, _BAND_OF], buckets)
-        if self._overdue:
-            # The other kinds don't count their age from their last use, or not in real seconds.
-            values = np.where(
-                kinds <= SpellKind.SHARED, self._overdue.evened(values, buckets), values
-            )
-        return values, np.where(buckets < BUCKETS - 1, EDGES[buckets + 1], np.inf)
+    def _value_in(self, traits: bytes, bucket: int) -> tuple[float, float]:
+        kind, factors = traits[0], self._factor[traits[0]]
+        by_band = reduce(mul, (factors[feature] for feature in enumerate(traits[1:])))
+        value, last = best_plan((self._base[kind] * by_band[_BAND_OF]).tolist(), bucket)
+        # The other kinds don't count their age from their last use, or not in real seconds.
+        if self._overdue and kind <= SpellKind.SHARED:
+            value, last = self._overdue.evened(value, bucket, last)
+        return value, _BUCKET_ENDS[last]
 
     def refit(self, now: float) -> Iterator[None]:
         """One sweep over the newest spells, in slices of a millisecond or two.
