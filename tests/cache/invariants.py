@@ -48,13 +48,13 @@ def check_cache(cache):
         assert account.used == sum(held.held_frames for run in paid_for for held in run.groups)
     borrowers = [a.number for a in index.accounts.all if a.used - a.share >= index._chunk_frames]
     assert index.accounts.borrowers == borrowers
-    assert all(run.resident for run in index._superseded)
+    assert all(run.resident for run in index.superseded.points)
     assert index.leased_chunks == sum(run.resident for run in runs if run.users)
     assert index.awaited_chunks == sum(run.length for run in runs if run.waiters)
     unused = {run for run in runs if run.resident and run.users == run.idle_users}
     assert index.victims.offered <= unused, "a run in use may be evicted"
     leaves = {run for run in runs if run.unspilled and not (run.unspilled_children or run.running)}
-    assert index.device_victims.offered | index._unranked_on_device.keys() == leaves
+    assert index.device_victims.offered == leaves
     if index._found:
         keys, count, found = index._found
         assert found == index.root.follow(keys, count), "an outdated answer is remembered"

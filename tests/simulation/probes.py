@@ -106,7 +106,11 @@ _PROBES = {
 if compat.RELEASE != "0.34":  # It lets no connector order its free blocks.
     _PROBES |= {
         "spill": (Spills, "_store", lambda is_any, *_: is_any),
-        "hybrid's spill": (Spills, "_store", lambda is_any, own, *_: is_any and own._is_hybrid),
+        "hybrid's spill": (
+            Spills,
+            "_store",
+            lambda is_any, own, *_: is_any and own._layout.is_hybrid,
+        ),
         "spill for a waiting request": (Spills, "bring", lambda is_any, *_: is_any),
         "hybrid's duplicate dropped": (Index, "_drop_attention", lambda *_: True),
         "load waited for a spill": (Swaps, "_begin", lambda _, __, s: s.spared and s.spills),

@@ -53,6 +53,11 @@ class KVLayout:
     groups: tuple[KVGroup, ...]
     chunk_tokens: int
     """The unit of keys, hits and eviction: a whole number of every group's blocks."""
+    is_hybrid: bool = field(init=False, repr=False)
+    """Whether it has windows or states."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "is_hybrid", any(group.is_sparse for group in self.groups))
 
     def chunk_blocks(self, group: KVGroup) -> int:
         return self.chunk_tokens // group.block_tokens

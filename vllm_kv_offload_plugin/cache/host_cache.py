@@ -133,8 +133,6 @@ class HostCache:
             if not group.is_sparse
         )
         self._chunk_frames = sum(units.chunk_blocks * units.block_frames for units in self.units)
-        self.is_hybrid = any(group.is_sparse for group in layout.groups)
-        """Whether it has windows or states."""
         self.pool = FramePool(total_frames, transit_frames)
         self.outside: set[Slots] = set()
         """Those that own their frames: while they are filled, in transit, or a tail."""
@@ -253,8 +251,8 @@ class HostCache:
         On a hybrid a short branch is worth less for its size than a long one, since both need
         one window or state at their end.
         """
-        run.worth = self.index.chunk_cost(run)
-        if self.is_hybrid:
+        run.worth = self.index.worth.chunk_cost(run)
+        if self.layout.is_hybrid:
             branch = run
             while (parent := branch.parent) and parent.parent and len(parent.children) == 1:
                 branch = parent
@@ -297,7 +295,7 @@ class HostCache:
                 lease.sighting = lease.sighting._replace(admitted=admitted)
             return lease.sighting
         sighting = Sighting(self.fork(keys, context), min(admitted, self.capacity_chunks))
-        if self.is_hybrid and context not in self._sighted:
+        if self.layout.is_hybrid and context not in self._sighted:
             self.rewrites.observe(*self.last_seen(keys))
         lease = self.lease(keys, len(keys), context)
         lease.sighting, lease.is_running, path = sighting, True, lease.tip.path()
@@ -339,7 +337,7 @@ class HostCache:
             end = self.index.resumable_end(lease.tip)
             for point in lease.resume_points | {end}:
                 self._keep(lease, point)
-            self.index.supersede(lease.tip, min(lease.resume_points | {end}))
+            self.index.superseded.moved_on(lease.tip, min(lease.resume_points | {end}))
         is_use = lease.purpose in (Purpose.DEVICE, Purpose.TIER_READ)
         self.index.leave(lease.tip, lease.stored_end, is_use)
 

@@ -79,7 +79,7 @@ class Ram:
         """
         self.hints.expire()
         index = self._cache.index
-        index.depth_cost = depth_cost * self.layout.chunk_tokens
+        index.worth.depth_cost = depth_cost * self.layout.chunk_tokens
         index.policy.step(index.now)
 
     def reset(self) -> None:

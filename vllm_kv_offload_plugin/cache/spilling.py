@@ -164,7 +164,8 @@ class Spilling:
         """What the device should give up next, while it lacks its margin."""
         if free_chunks - self.chunks >= self.margin:
             return None
-        if (run := self._index.device_victim()) is None:
+        accounts = range(len(self._index.accounts.all))
+        if (run := self._index.device_victims.choose(accounts, self._index.now)) is None:
             return None
         self._trust_device(True)
         own, branch = run.unspilled, [run]
@@ -184,6 +185,6 @@ class Spilling:
 
     def tidy(self, keys: Keys, chunks: int) -> None:
         """After what was taken has been offered to RAM: drop what can't be resumed without it."""
-        if self._cache.is_hybrid:
+        if self._cache.layout.is_hybrid:
             self._index.trim(self._index.root.follow(keys, chunks)[0])
         self._index.forget()

@@ -61,7 +61,7 @@ class History:
         index, layout, size = cache.index, cache.layout, cache.layout.chunk_tokens
         tip, known = index.find(keys)
         path, held = [run for run in tip.path() if run.end * size > hit_tokens], 0
-        if cache.is_hybrid and (resident := self.resident_end(keys)) * size > hit_tokens:
+        if layout.is_hybrid and (resident := self.resident_end(keys)) * size > hit_tokens:
             held = min(resident, attention_end(layout, index.all_answers(tip)))
         coming = _end_of_coming(cache, path)
         runs = [

@@ -57,7 +57,7 @@ class Candidates:
 
     def discard(self, run: Run) -> None:
         gone = self._all.pop(run, None)
-        if gone is None or self._unvalued.pop(run, None):
+        if gone is None or self._unvalued.pop(run, None) is gone:
             return
         end, last = self._rows.popitem()
         if last is not gone:

@@ -12,8 +12,10 @@ from ..policies.lru import LruPolicy
 from .accounts import Account, Accounts
 from .dead_ends import dead_ends
 from .ranking import Ranking
+from .superseded import Superseded
 from .tree import HIT, LOOSE, MISS, Run, RunBlocks, Units
-from .victims import Victims
+from .victims import DeviceVictims, Victims
+from .worth import Worth
 
 _LOOSE_AS_HIT = bytes.maketrans(bytes([LOOSE]), bytes([HIT]))
 # Bounds the history of short requests, whose tables would otherwise pause the engine as they grow.
@@ -39,17 +41,16 @@ class Index:
         self.root = Run(None, 0, bytearray(), 0)
         self.policy = policy
         self.victims = Victims(policy)
-        self.device_victims = Victims(policy.for_device() or LruPolicy(0, layout.chunk_tokens))
-        """Of the unspilled runs that have no unspilled child."""
-        self._unranked_on_device: dict[Run, None] = {}
-        """More of them. Many are used again before the device next needs a victim."""
+        frames = [own.chunk_blocks * own.block_frames for own in units]
+        self.worth = Worth(layout, frames)
+        on_device = policy.for_device() or LruPolicy(0, layout.chunk_tokens)
+        self.device_victims = DeviceVictims(on_device, self.worth)
+        self.superseded = Superseded(layout)
         self.unspilled_dead_ends: list[Run] = []
         self.trusts_device = False
         """Whether RAM's copy of an unspilled run counts as a duplicate."""
         self.accounts = accounts
         self.now = 0.0
-        self.depth_cost = 0.0
-        """For each earlier chunk."""
         self.known_chunks = 0
         self.resident_chunks = 0
         self.leased_chunks = 0
@@ -65,19 +66,11 @@ class Index:
         self._most_forgettable = max(history_chunks // 2, _MOST_FORGETTABLE_RUNS)
         self._on_removal = on_removal
         self._forgettable = Ranking()
-        self._superseded: dict[Run, int] = {}
-        """Runs that hold a window or state from an earlier turn of a conversation.
-
-        Each maps to the chunk at which the conversation now resumes. What that chunk does not
-        need is dropped before anything is evicted.
-        """
         self._found: tuple[Keys, int, tuple[Run, int]] | None = None
         """The latest answer of `find`, until a run gains or loses keys."""
         self.uses = 0
         self._sparse_groups = [g.index for g in layout.groups if g.is_sparse]
         self._dense_groups = [g.index for g in layout.groups if not g.is_sparse]
-        frames = [own.chunk_blocks * own.block_frames for own in units]
-        self._dense_frames = sum(frames[group] for group in self._dense_groups)
         self._chunk_frames = sum(frames)
 
     def __del__(self) -> None:
@@ -155,7 +148,7 @@ class Index:
             lower, run = run, run.split(known)
             self.rank(lower)
             if not lower.resident:
-                self._superseded.pop(lower, None)
+                self.superseded.discard(lower)
         if known < stop:
             parent, run = run, run.add_child(keys, stop)
             self.known_chunks += stop - known
@@ -184,7 +177,7 @@ class Index:
             run.running += 1 if is_running else -1
             if run.unspilled and not run.unspilled_children:
                 run.last_used = run.last_used if is_running else self.uses
-                self._rank_on_device(run)
+                self.device_victims.update(run)
 
     def set_idle(self, tip: Run, is_idle: bool) -> None:
         """One lease of this path stops keeping it from eviction, or does so again."""
@@ -211,8 +204,7 @@ class Index:
             if lower.sightings < fewest_sightings:
                 return
             if _is_one_stretch(upper, lower) and self.policy.may_join(upper, lower):
-                if point := self._superseded.pop(upper, None):
-                    self._superseded.setdefault(lower, point)
+                self.superseded.joined(upper, lower)
                 lower.absorb_parent()
                 self._found = None
 
@@ -241,35 +233,12 @@ class Index:
         self.trim(tip)
         self.forget()
 
-    def supersede(self, tip: Run, point: int) -> None:
-        """A conversation has moved on to `point`. Its earlier points go first when RAM is short.
-
-        Those at forks stay, since other conversations start from them. A single other branch
-        that RAM does not hold is likely the end of a prompt that the next turn has rewritten.
-        """
-        for run in reversed(tip.path()):
-            if run.resident_children > 1 or len(run.children) > 2:
-                point = min(point, run.end)
-            self._superseded.pop(run, None)
-            if run.start < point and any(self._outdated(run, point)):
-                self._superseded[run] = point
-
-    def _outdated(self, run: Run, point: int) -> Iterator[tuple[int, int]]:
-        """Groups that hold blocks before those which `point` needs, and where those begin."""
-        for group in self._sparse_groups if run.resident else ():
-            held = run.groups[group]
-            needed = self._layout.groups[group].needed_blocks(point * self._layout.chunk_tokens)
-            stop = min(needed.start - run.start * held.units.chunk_blocks, len(held.states))
-            if stop > 0 and held.states.find(HIT, 0, stop) >= 0:
-                yield group, stop
-
     def _drop_superseded(self, accounts: Sequence[int]) -> bool:
-        run = next((run for run in self._superseded if run.account in accounts), None)
-        if run is None:
+        if (found := self.superseded.take(accounts)) is None:
             return False
-        point = self._superseded.pop(run)
+        run, outdated = found
         if not run.users:
-            for group, stop in self._outdated(run, point):
+            for group, stop in outdated:
                 self.remove(run, group, HIT, 0, stop)
             self.trim(run)
         return True
@@ -282,7 +251,7 @@ class Index:
             if gained > 0:
                 if not run.resident:
                     run.groups = tuple([RunBlocks(units, account) for units in self._units])
-                    self._rank_on_device(run)  # Policies keep their candidates by account.
+                    self.device_victims.update(run)  # Policies keep their candidates by account.
                     run.account = account.number
                     run.parent.resident_children += 1
                 for held in run.groups:
@@ -299,7 +268,7 @@ class Index:
             if len(self.accounts.all) > 1:
                 is_entitled = account.used + frames <= account.share
                 payers = self.accounts.borrowers + payers * (not is_entitled)
-            if self._superseded and self._drop_superseded(payers):
+            if self.superseded.points and self._drop_superseded(payers):
                 continue
             victim = self.victims.choose(
                 payers, None if is_entitled else newcomer, self.now, is_judged
@@ -366,7 +335,7 @@ class Index:
         self._resize(run, resident - run.resident)
         if not resident:
             run.groups = ()
-            self._superseded.pop(run, None)
+            self.superseded.discard(run)
             run.parent.resident_children -= 1
             if run.parent is not self.root:
                 self.rank(run.parent)
@@ -383,47 +352,18 @@ class Index:
         """Bring up to date whether `run` may be evicted, and whether it may be forgotten."""
         is_candidate, is_duplicate = _is_candidate(run), self._is_on_device(run)
         if is_candidate:
-            run.worth = self._worth(run)
+            run.worth = self.worth.of_branch(run)
         if self._sparse_groups:
             is_duplicate = is_candidate and is_duplicate and any(self._duplicated(run))
         if is_candidate and (is_duplicate or not run.users):
             self.victims.offer(run, is_duplicate)
         else:
             self.victims.discard(run)
-        self._rank_on_device(run)
+        self.device_victims.update(run)
         if run.users or run.children or run.resident == run.length or run.waiters or run.unspilled:
             self._forgettable.discard(run)
         else:
             self._forgettable.add(run, run.last_used)
-
-    def _rank_on_device(self, run: Run) -> None:
-        self.device_victims.discard(run)
-        self._unranked_on_device.pop(run, None)
-        if run.unspilled and not (run.unspilled_children or run.running):
-            self._unranked_on_device[run] = None
-
-    def device_victim(self) -> Run | None:
-        for run in self._unranked_on_device:
-            run.worth = self._worth(run)
-            self.device_victims.offer(run)
-        self._unranked_on_device.clear()
-        return self.device_victims.choose(range(len(self.accounts.all)), None, self.now)
-
-    def chunk_cost(self, run: Run) -> float:
-        """The mean time to compute a chunk up to its end again. A prompt's first takes 1."""
-        return 1 + self.depth_cost * run.end / 2
-
-    def _worth(self, run: Run) -> float:
-        """Of the whole unshared branch that ends in `run`: without its last point, all goes."""
-        chunks, frames, cost = 0, 0, self.chunk_cost(run)
-        while self._sparse_groups:
-            chunks += run.resident
-            frames += sum(run.groups[g].held_frames for g in self._sparse_groups if run.resident)
-            parent = run.parent
-            if parent is None or parent.parent is None or parent.resident_children > 1:
-                return cost * chunks / max(frames + chunks * self._dense_frames, 1)
-            run = parent
-        return cost
 
     def forget(self) -> None:
         while run := self._forgettable.lowest():

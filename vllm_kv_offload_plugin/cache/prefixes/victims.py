@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from ..policies.base import Policy
 from .ranking import Rankings
 from .tree import Run
+from .worth import Worth
 
 
 class Victims:
@@ -64,6 +65,32 @@ class Victims:
         if victim and newcomer and _nearest_need(victim) <= _nearest_need(newcomer):
             return None
         return victim
+
+
+class DeviceVictims:
+    """The unspilled runs that have no unspilled child, and no running request."""
+
+    def __init__(self, policy: Policy, worth: Worth) -> None:
+        self._ranked, self._worth = Victims(policy), worth
+        self._unranked: dict[Run, None] = {}
+        """Many are used again before the device next needs a victim."""
+
+    @property
+    def offered(self) -> set[Run]:
+        return self._ranked.offered | self._unranked.keys()
+
+    def update(self, run: Run) -> None:
+        self._ranked.discard(run)
+        self._unranked.pop(run, None)
+        if run.unspilled and not (run.unspilled_children or run.running):
+            self._unranked[run] = None
+
+    def choose(self, accounts: Sequence[int], now: float) -> Run | None:
+        for run in self._unranked:
+            run.worth = self._worth.of_branch(run)
+            self._ranked.offer(run)
+        self._unranked.clear()
+        return self._ranked.choose(accounts, None, now)
 
 
 def _nearest_need(run: Run) -> int:

@@ -40,7 +40,7 @@ class Backups:
         has_blocks &= not tracked.request.resumable
         if not has_blocks:
             stretches = [stretch._replace(on_device=()) for stretch in stretches]
-        if len(stretches) < len(ram.layout.groups):
+        if ram.layout.is_hybrid:
             found = {p: self._at(tracked, p, answers, has_blocks) for p in points if p > start}
             if found.get(end) == []:  # vLLM has freed it, but RAM may have an earlier one.
                 resumable = with_attention(ram.layout, answers, end)

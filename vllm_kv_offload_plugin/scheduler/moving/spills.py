@@ -70,7 +70,6 @@ class Spills:
         self._transfers, self._stretches = transfers, stretches
         self._layout = layout = model.layout
         self._dense = [group for group in layout.groups if not group.is_sparse]
-        self._is_hybrid = len(self._dense) < len(layout.groups)
         self.chunk_blocks = size = max(_chunk_blocks(model), 1)
         # What windows take while their tokens are computed, and a request's states, in chunks.
         windows = [g for g in layout.groups if g.is_sparse and g.kind is not Kind.MAMBA]
@@ -224,7 +223,7 @@ class Spills:
         resumes from neither alone.
         """
         size = self._layout.chunk_tokens
-        if not (self._is_hybrid and self._ram.spilling.is_on and hit + size <= limit):
+        if not (self._layout.is_hybrid and self._ram.spilling.is_on and hit + size <= limit):
             return False
         if self._ram.history.resident_end(tracked.current_keys()) <= hit // size:
             return False
@@ -246,7 +245,7 @@ class Spills:
         answers = ram.answers(keys, context, Purpose.SPILL)
 
         def resumable(end: int) -> int:
-            if not self._is_hybrid:
+            if not layout.is_hybrid:
                 return end
             return (
                 longest_expected(layout, with_attention(layout, answers, end), 0, end * size)

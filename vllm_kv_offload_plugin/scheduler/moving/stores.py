@@ -59,7 +59,7 @@ class Stores:
         self._transfers, self._spills, self._backups = transfers, spills, backups
         self._stretches = stretches
         self._points = None
-        if any(group.is_sparse for group in model.layout.groups):
+        if model.layout.is_hybrid:
             self._points = ResumePoints(model, device, ram, has_tiers=backups is not None)
         self._size = model.layout.chunk_tokens
         self._progress: dict[Tracked, _Progress] = {}

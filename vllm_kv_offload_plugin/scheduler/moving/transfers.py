@@ -57,9 +57,8 @@ class Transfers:
         """Cached slots for what RAM lacks and wants of them. Pass them to `store`."""
         pieces = []
         for stretch in stretches:
-            blocks, group = stretch.blocks, stretch.group.index
-            if purpose is not Purpose.TIER_READ:
-                blocks = blocks[len(blocks) - len(stretch.on_device) :]
+            group = stretch.group.index
+            blocks = stretch.blocks[len(stretch.blocks) - len(stretch.on_device) :]
             for slots in self._ram.slots.to_fill(
                 owner.keys, group, blocks, owner.context, purpose, lasting
             ):
@@ -84,10 +83,12 @@ class Transfers:
 
     def read(self, owner: Owner, fetch: Fetch) -> None:
         """From the tiers to RAM."""
-        for stretch in fetch.stretches:
-            for piece in self.to_fill(owner, [stretch], Purpose.TIER_READ):
+        to_fill, (context, keys, *_) = self._ram.slots.to_fill, owner
+        for each in fetch.stretches:
+            for slots in to_fill(keys, each.group.index, each.blocks, context, Purpose.TIER_READ):
+                piece = Piece(slots, (), each.extent)
                 transfer = Transfer(owner, None, [piece], fetch=fetch)
-                self._read(transfer, piece, fetch.tier_at(stretch.tier))
+                self._read(transfer, piece, fetch.tier_at(each.tier))
 
     def stream(self, owner: Owner, fetch: Fetch, then: Then) -> None:
         """From the tiers to the device. Only verified pieces reach it."""
