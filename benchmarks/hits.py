@@ -40,12 +40,12 @@ def _replay(running: Engine, trace: Trace, waiting: int) -> float:
     block_of, core = cache(partial(prompt, BLOCK_TOKENS)), running.llm.llm_engine
     sampling, cached = SamplingParams(max_tokens=1, detokenize=False), 0
     # The policy learns from pauses. By the real clock they would be this CPU's time for the misses.
-    now, first_s = time.monotonic(), trace.requests[0].seconds
-    started, connector = now, core.engine_core.engine_core.scheduler.connector
+    now = started = time.monotonic()
+    connector = core.engine_core.engine_core.scheduler.connector
     if isinstance(connector, KVOffloadConnector):
         connector._scheduler._clock = lambda: now
     for number, request in enumerate(trace.requests, 1):
-        now = started + request.seconds - first_s
+        now = started + request.seconds - trace.requests[0].seconds
         tokens = [token for block in request.blocks for token in block_of(block)] + [3]
         core.add_request(str(number), {"prompt_token_ids": tokens}, sampling)
         while core.get_num_unfinished_requests() > waiting * (number < len(trace.requests)):

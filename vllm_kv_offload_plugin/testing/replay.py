@@ -24,7 +24,7 @@ class Replay:
     def start(self, keys: Keys, context: ReqContext, hit: int = 0) -> list[Slots]:
         """Returns the request's stores in flight."""
         ram, groups, points = self.ram, self.cache.layout.groups, set[int]()
-        if any(group.is_sparse for group in groups):
+        if ram.layout.is_hybrid:
             end = int(min(len(keys), ram.admitted(keys, context), ram.capacity_chunks))
             points = ram.history.resume_points(keys, context, hit, end)
         end = min(len(keys), ram.touch(keys, context).admitted)

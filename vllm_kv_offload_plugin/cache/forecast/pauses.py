@@ -119,14 +119,16 @@ class Pauses:
         rows = np.zeros((3, len(pauses)))
         rows[:2] = [now - p.since for p in pauses], [p.is_follow_up for p in pauses]
         ages, kinds, returns = np.hstack([rows, self._ended[: self._ends].T])
-        at = kinds[: len(pauses)].astype(np.intp), bucket_of(ages[: len(pauses)])
+        open_kinds = kinds[: len(pauses)].astype(np.intp)
+        open_buckets = bucket_of(ages[: len(pauses)])
         rates, chances = np.zeros((2, 2, BUCKETS))
         for kind in (0, 1):
             events, exposure = exposure_of(ages[kinds == kind], returns[kinds == kind])
             hazards = (events + 1e-9) / (exposure + 1)
-            buckets = [*{0, *at[1][at[0] == kind].tolist()}]
+            buckets = [*{0, *open_buckets[open_kinds == kind].tolist()}]
             rates[kind, buckets] = hits_per_second(hazards, buckets)
             chances[kind] = -np.expm1(-hazards[::-1].cumsum()[::-1])
+        at = open_kinds, open_buckets
         order = np.argsort(-rates[at], kind="stable")
         return Outlook(
             np.array([pause.chunks for pause in pauses], float)[order],
